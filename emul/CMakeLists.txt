@@ -1,0 +1,1 @@
+add_library(verbshim_log STATIC log.cpp)
