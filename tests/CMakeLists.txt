@@ -1,8 +1,10 @@
 find_package(GTest REQUIRED)
+include(${PROJECT_SOURCE_DIR}/cmake/guest.cmake)
 
 add_subdirectory(support)
 add_subdirectory(sim)
 add_subdirectory(verbs)
+add_subdirectory(fabric)
 add_subdirectory(unit)
 add_subdirectory(admin)
 add_subdirectory(bench)
