@@ -1,0 +1,2 @@
+add_library(no_srq MODULE no_srq.c)
+target_link_libraries(no_srq PRIVATE ${CMAKE_DL_LIBS})
