@@ -1,0 +1,186 @@
+#include "tests/sim/network.h"
+
+#include <arpa/inet.h>
+#include <pthread.h>
+
+#include <condition_variable>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <mutex>
+#include <thread>
+
+#include "tests/sim/objects.h"
+
+namespace sim {
+namespace {
+
+constexpr uint32_t first_address = 0xc6120001;  // 198.18.0.1, in the range kept for benchmarks.
+
+struct Scheduler {
+  std::mutex mutex;
+  std::condition_variable changed;
+  Timers timers;
+  std::thread* thread = nullptr;
+  bool stopping = false;
+};
+
+// Never destroyed: the plugin may use the device until the process has gone.
+Scheduler& scheduler() {
+  static auto* const instance = [] {
+    pthread_atfork([] { scheduler().mutex.lock(); }, [] { scheduler().mutex.unlock(); },
+                   [] {
+                     scheduler().thread = nullptr;
+                     new (&scheduler().changed) std::condition_variable;
+                     scheduler().mutex.unlock();
+                   });
+    return new Scheduler;
+  }();
+  return *instance;
+}
+
+thread_local Host* last_used = nullptr;
+
+void keep_time() {
+  Scheduler& self = scheduler();
+  std::unique_lock lock(self.mutex);
+  while (!self.stopping) {
+    if (self.timers.empty()) {
+      self.changed.wait(lock);
+    } else {
+      self.changed.wait_until(lock, Clock::time_point(self.timers.begin()->first));
+    }
+    run_due_timers();
+  }
+}
+
+void start_thread() {
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  scheduler().thread = new std::thread(keep_time);
+  pthread_setname_np(scheduler().thread->native_handle(), "sim-timers");
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+}
+
+// Leak checkers report a thread that outlives the program.
+[[gnu::destructor]] void stop_thread() {
+  Scheduler& self = scheduler();
+  std::unique_lock lock(self.mutex);
+  self.stopping = true;
+  const std::unique_ptr<std::thread> thread(std::exchange(self.thread, nullptr));
+  self.changed.notify_one();
+  lock.unlock();
+  if (thread) thread->join();
+}
+
+Host* host_at(uint32_t index) {
+  return index < static_cast<uint32_t>(network().offered) ? network().hosts[index] : nullptr;
+}
+
+}  // namespace
+
+Network& network() {
+  static auto* const instance = new Network;
+  return *instance;
+}
+
+Lock::Lock() { scheduler().mutex.lock(); }
+
+Lock::Lock(ibv_context* used) : Lock() { last_used = &host_of(used); }
+
+Lock::~Lock() {
+  run_queue_pairs();
+  scheduler().mutex.unlock();
+}
+
+Host& current_host() { return last_used != nullptr ? *last_used : *network().hosts.at(0); }
+
+in_addr address(int device) { return {htonl(first_address + device)}; }
+
+Host* find_host(in_addr ip) { return host_at(ntohl(ip.s_addr) - first_address); }
+
+Host* find_host(const ibv_ah_attr& path) {
+  if (path.is_global == 0) return host_at(path.dlid - 1U);
+  const ibv_gid& gid = path.grh.dgid;
+  in_addr ip{};
+  std::memcpy(&ip, &gid.raw[12], sizeof ip);
+  Host* host = find_host(ip);
+  if (host == nullptr) return nullptr;
+  const ibv_gid own = gid_of(*host, gid.raw[0] == 0 ? 1 : 0);
+  return std::memcmp(&own, &gid, sizeof gid) == 0 ? host : nullptr;
+}
+
+// GID 0 is link-local, or on iWARP a MAC address. GID 1 is the mapped IPv4 address.
+ibv_gid gid_of(const Host& host, int index) {
+  ibv_gid gid{};
+  const in_addr ip = address(host.index);
+  if (is_iwarp()) {
+    gid.raw[0] = 2;
+    std::memcpy(&gid.raw[2], &ip, sizeof ip);
+    return gid;
+  }
+  if (index == 0) {
+    gid.raw[0] = 0xfe;
+    gid.raw[1] = 0x80;
+  } else {
+    gid.raw[10] = gid.raw[11] = 0xff;
+  }
+  std::memcpy(&gid.raw[12], &ip, sizeof ip);
+  return gid;
+}
+
+bool fails(const char* call) {
+  Network& net = network();
+  if (net.calls_until_failure == 0 || --net.calls_until_failure != 0) return false;
+  net.failed_call = call;
+  errno = ENOMEM;
+  return true;
+}
+
+uint64_t random_below(uint64_t bound) {
+  uint64_t& state = network().random_state;
+  state = state * 6364136223846793005U + 1442695040888963407U;
+  return (state >> 32) % bound;
+}
+
+bool chance(double probability) {
+  constexpr uint64_t steps = 1 << 24;
+  return probability > 0 && static_cast<double>(random_below(steps)) < probability * steps;
+}
+
+Clock::duration random_delay() {
+  return std::chrono::microseconds(random_below(network().faults.max_delay.count() + 1));
+}
+
+void die(const char* why) {
+  std::fprintf(stderr, "simulated device: %s\n", why);
+  std::abort();
+}
+
+Timers::iterator after(Clock::duration delay, std::function<void()> action) {
+  Scheduler& self = scheduler();
+  if (self.thread == nullptr && !self.stopping) start_thread();
+  const auto timer = self.timers.emplace(Clock::now() + delay, std::move(action));
+  if (timer == self.timers.begin()) self.changed.notify_one();
+  return timer;
+}
+
+void cancel(std::optional<Timers::iterator>& timer) {
+  if (timer) scheduler().timers.erase(*timer);
+  timer.reset();
+}
+
+void run_due_timers() {
+  Timers& timers = scheduler().timers;
+  if (timers.empty()) return;
+  const auto now = Clock::now();
+  while (!timers.empty() && timers.begin()->first <= now) {
+    timers.extract(timers.begin()).mapped()();
+    run_queue_pairs();
+  }
+}
+
+}  // namespace sim

@@ -1,0 +1,115 @@
+#pragma once
+
+// Control of the simulated devices. Every function is thread-safe. A program that only preloads
+// the library sets SIM_DEVICES (default 2) and SIM_PERSONALITY (a name from `personalities`).
+
+#include <infiniband/verbs.h>
+#include <netinet/in.h>
+
+#include <array>
+#include <chrono>
+#include <cstdint>
+
+#pragma GCC visibility push(default)
+namespace sim {
+
+constexpr int max_devices = 4096;
+
+enum class Link { roce_v2, roce_v1, infiniband, iwarp };
+
+struct Personality {
+  const char* name = "plain";
+  Link link = Link::roce_v2;
+  uint32_t max_recv_sge = 8;
+  bool posts_to_errored_qp = true;
+  bool flush_raises_event = true;  // For work posted to a queue pair that has already failed.
+  bool resizes_cq = true;
+  bool has_query_qp = true;
+  bool has_async_event_op = false;  // Installed by a second call of verbs_set_ops.
+  bool has_extended_verbs = true;   // ibv_cq_ex and ibv_qp_ex.
+  bool purges_completions = false;  // Those of a queue pair that is reset or destroyed.
+};
+
+inline constexpr Personality plain{};
+inline constexpr Personality iwarp{.name = "iwarp", .link = Link::iwarp};
+inline constexpr Personality irdma{.name = "irdma", .max_recv_sge = 3, .purges_completions = true};
+inline constexpr Personality erdma{.name = "erdma",
+                                   .link = Link::iwarp,
+                                   .max_recv_sge = 1,
+                                   .posts_to_errored_qp = false,
+                                   .resizes_cq = false,
+                                   .has_extended_verbs = false};
+inline constexpr Personality mana{.name = "mana",
+                                  .posts_to_errored_qp = false,
+                                  .resizes_cq = false,
+                                  .has_query_qp = false,
+                                  .has_async_event_op = true,
+                                  .has_extended_verbs = false};
+inline constexpr Personality ionic{
+    .name = "ionic", .flush_raises_event = false, .resizes_cq = false, .purges_completions = true};
+inline constexpr std::array personalities{plain, iwarp, irdma, erdma, mana, ionic};
+
+// Offers sim0, sim1, ... from now on, and clears all faults, limits and totals. Every context must
+// have been closed.
+void reset(int devices = 2, const Personality& personality = plain);
+
+// Each device is a host of its own. On RoCE this address is also GID 1.
+in_addr address(int device);
+
+// Makes the next queue pair of `device` take the first free number from `number` on.
+void set_next_qp_number(int device, uint32_t number);
+
+struct Faults {
+  uint32_t seed = 1;
+  double loss = 0;     // Drops UD and UC messages; RC messages and acknowledgements are resent.
+  double delayed = 0;  // The share of messages, the connection manager's too, that are held back.
+  std::chrono::microseconds max_delay{200};
+};
+void set_faults(const Faults& faults);
+
+// A host whose link is down still reaches itself.
+void set_link(int device, bool up);
+
+// Fails up to `count` RC queue pairs that are connected to another host, chosen by the seed, as a
+// fatal device error would. Returns how many it found.
+int kill_connections(int count);
+
+// Makes the `nth` call from now fail, counting from 1; 0 cancels. All verbs and connection manager
+// calls count, except those that poll or release something.
+void fail_call(uint64_t nth);
+// The name of the call that has failed since fail_call, or null.
+const char* failed_call();
+
+// Registrations past this many bytes, on all devices together, fail with ENOMEM.
+void set_locked_memory_limit(uint64_t bytes);
+
+struct Usage {
+  int64_t pds = 0;
+  int64_t mrs = 0;
+  int64_t ahs = 0;
+  int64_t channels = 0;
+  int64_t cqs = 0;
+  int64_t qps = 0;
+  int64_t rc_qps = 0;
+  int64_t cm_ids = 0;
+  int64_t pinned_bytes = 0;
+  int64_t abandoned = 0;  // Objects that were still alive when their context was closed.
+
+  bool operator==(const Usage&) const = default;
+};
+Usage usage(int device);
+Usage usage();
+
+// Since reset.
+struct Totals {
+  uint64_t rc_messages = 0;
+  uint64_t ud_messages = 0;
+  uint64_t rnr_waits = 0;
+  uint64_t cq_overflows = 0;
+  uint64_t async_event_op_calls = 0;
+  int64_t most_rc_qps = 0;  // On one device at one time.
+};
+Totals totals();
+
+}  // namespace sim
+#pragma GCC visibility pop
