@@ -113,16 +113,12 @@ Host* find_host(const ibv_ah_attr& path) {
   return std::memcmp(&own, &gid, sizeof gid) == 0 ? host : nullptr;
 }
 
-// GID 0 is link-local, or on iWARP a MAC address. GID 1 is the mapped IPv4 address.
+// GID 0 is link-local and GID 1 the mapped IPv4 address. On iWARP both are the latter: a MAC
+// address would send the plugin to the real host's neighbour table.
 ibv_gid gid_of(const Host& host, int index) {
   ibv_gid gid{};
   const in_addr ip = address(host.index);
-  if (is_iwarp()) {
-    gid.raw[0] = 2;
-    std::memcpy(&gid.raw[2], &ip, sizeof ip);
-    return gid;
-  }
-  if (index == 0) {
+  if (index == 0 && !is_iwarp()) {
     gid.raw[0] = 0xfe;
     gid.raw[1] = 0x80;
   } else {

@@ -32,6 +32,7 @@ struct Host : ibv_device {
   std::map<uint32_t, Qp*> qps;
   Handles<Region*> keys;
   Usage usage;
+  std::vector<void*> contexts;        // Shows leak checkers the start of each open one.
   ibv_context* cm_context = nullptr;  // Opened at first need and kept, as librdmacm does.
 };
 

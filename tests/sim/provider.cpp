@@ -46,6 +46,7 @@ Ops empty_ops() {
 // The kernel releases whatever a closed context still holds.
 void release_objects(ibv_context* context) {
   const Lock lock(context);
+  std::erase(host_of(context).contexts, block_of(context));
   Handles<Object>& objects = state_of(context).objects;
   for (bool released = true; std::exchange(released, false);) {
     for (uint32_t handle = 0; handle < objects.end(); ++handle) {
@@ -91,6 +92,10 @@ verbs_context* alloc_context(ibv_device* device, int command_fd, void* /*private
       device, command_fd, sizeof(ContextBlock), offsetof(ContextBlock, verbs), 0));
   if (block == nullptr) return nullptr;
   block->state = new Context;
+  {
+    const Lock lock;
+    static_cast<Host*>(device)->contexts.push_back(block);
+  }
   block->verbs.context.num_comp_vectors = 1;
   block->verbs.context.async_fd = block->state->async_events.open();
   if (block->verbs.context.async_fd < 0) {

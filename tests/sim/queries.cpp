@@ -10,7 +10,7 @@
 namespace sim {
 namespace {
 
-int gid_count() { return is_iwarp() || network().personality.link == Link::infiniband ? 1 : 2; }
+int gid_count() { return network().personality.link == Link::infiniband ? 1 : 2; }
 
 int query_device(ibv_context* context, const ibv_query_device_ex_input* /*input*/,
                  ibv_device_attr_ex* result, size_t size) {

@@ -53,7 +53,7 @@ inline constexpr std::array personalities{plain, iwarp, irdma, erdma, mana, ioni
 // have been closed.
 void reset(int devices = 2, const Personality& personality = plain);
 
-// Each device is a host of its own. On RoCE this address is also GID 1.
+// Each device is a host of its own. This address is also its GID 1.
 in_addr address(int device);
 
 // Makes the next queue pair of `device` take the first free number from `number` on.
