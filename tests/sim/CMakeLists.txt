@@ -10,11 +10,19 @@ target_link_options(verbshim_sim PRIVATE
 # Like a vendor's provider, it casts between public structs that start alike.
 target_compile_options(verbshim_sim PRIVATE -fno-strict-aliasing)
 
+# Everything that the tests labelled "sim" need, for sanitizer builds.
+add_custom_target(sim_tests)
+add_dependencies(sim_tests verbshim_sim)
+
 # verbshim_sim_test(NAME COMMAND program [argument...] [ENVIRONMENT name=value...] [LABELS label...])
 # A test with the label "sim" that runs with the simulated device and the plugin preloaded.
 function(verbshim_sim_test name)
   cmake_parse_arguments(PARSE_ARGV 1 test "" "" "COMMAND;ENVIRONMENT;LABELS")
   add_test(NAME ${name} COMMAND ${test_COMMAND})
+  list(GET test_COMMAND 0 program)
+  if(TARGET ${program})
+    add_dependencies(sim_tests ${program} verbshim)
+  endif()
   set(environment
     "LD_PRELOAD=$<TARGET_FILE:verbshim_sim>:$<TARGET_FILE:verbshim>"
     ASAN_OPTIONS=verify_asan_link_order=0 VERBSHIM_CONFIG=/dev/null ${test_ENVIRONMENT})
