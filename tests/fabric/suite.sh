@@ -1,0 +1,53 @@
+# shellcheck shell=bash
+# Reliable datagrams and XRC on Soft-RoCE and Soft-iWARP, with every byte checked.
+
+source "$SOURCE/tests/fabric/networks.sh"
+source "$SOURCE/tests/fabric/streams.sh"
+
+# gtest PROGRAM FILTER
+gtest() {
+  "$BUILD/tests/fabric/$1" --gtest_brief=1 --gtest_filter="${GUEST_FILTER:-$2}" &>"$LOGS/gtest.log"
+  expect_log gtest 'PASSED.* [1-9][0-9]* test'
+  note "$(grep PASSED "$LOGS/gtest.log")"
+}
+
+link_local() { TEST_GID_INDEX=0 "$@"; }
+
+examples() {
+  local example
+  for example in large_message rdma_read rdma_write atomic; do
+    VERBSHIM_RD=require "$BUILD/examples/rd_$example" rxe0 1
+  done
+}
+
+# Every rank keeps sending to the victim until that fails, and accepts no other failure.
+one_is_killed() {
+  all_to_all "$@"
+  expect_log traffic 'checked, [1-9][0-9]* sends failed'
+}
+
+check examples examples
+check rd-behaviour on_cable gtest fabric_tests 'Rd*-RdReusedNumber.*'
+check rd-processes on_cable gtest fabric_process_tests 'RdProcesses.*'
+check rd-link-local on_cable link_local gtest fabric_tests \
+  'RdDatagram.*MixedSizes*:*FromTheGrh:*ReachAnyPeer'
+check rd-iwarp-behaviour on_iwarp gtest fabric_tests \
+  'Rd*-RdMixed.*:RdAtomic.*'
+check rd-iwarp-restart on_iwarp gtest fabric_process_tests 'RdReusedNumber.*'
+
+check xrc-behaviour on_cable gtest fabric_tests '*Xrc*'
+check xrc-processes on_cable gtest fabric_process_tests 'Xrc*'
+
+check stream-loss on_cable lossy_stream
+check stream-outage on_cable interrupted_stream
+check stream-kills on_cable killed_stream
+check routed-loss on_routers lossy_stream
+check routed-outage on_routers interrupted_stream
+check routed-kills on_routers killed_stream
+check iwarp-loss on_iwarp lossy_stream --first 0
+check iwarp-outage on_iwarp interrupted_stream --first 1
+check iwarp-resets on_iwarp reset_stream --first 1
+
+TIME_LIMIT=400 check all-to-all on_cable all_to_all 32 4 --messages 4
+TIME_LIMIT=400 check one-is-killed on_cable one_is_killed "$(full_or_short 32 8)" 4 --victim 3 \
+  --messages 8 --longest 12000
