@@ -50,6 +50,8 @@ Device::Device(const std::string& name) : Device(open_context(name)) {}
 
 Device::Device(Context context) : context_(std::move(context)), pd_(make_pd(context_.get())) {}
 
+Device::Device(ibv_context* borrowed) : pd_(make_pd(borrowed)) {}
+
 ibv_device_attr Device::attributes() const {
   ibv_device_attr attributes{};
   check(ibv_query_device(context(), &attributes), "ibv_query_device");

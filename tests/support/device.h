@@ -39,8 +39,10 @@ class Device {
  public:
   explicit Device(const std::string& name = default_device_name());
   explicit Device(Context context);
+  // Over a context that something else closes, such as librdmacm.
+  explicit Device(ibv_context* borrowed);
 
-  [[nodiscard]] ibv_context* context() const { return context_.get(); }
+  [[nodiscard]] ibv_context* context() const { return pd_->context; }
   [[nodiscard]] ibv_pd* pd() const { return pd_.get(); }
   [[nodiscard]] ibv_device_attr attributes() const;
   [[nodiscard]] ibv_gid gid(int index = kGidIndex) const;

@@ -26,7 +26,6 @@ using Mr = Handle<ibv_mr, ibv_dereg_mr>;
 using Pd = Handle<ibv_pd, ibv_dealloc_pd>;
 using Qp = Handle<ibv_qp, ibv_destroy_qp>;
 using Srq = Handle<ibv_srq, ibv_destroy_srq>;
-using Xrcd = Handle<ibv_xrcd, ibv_close_xrcd>;
 
 [[noreturn]] void throw_error(int error, const char* what);
 

@@ -1,0 +1,15 @@
+add_library(verbshim_srq_rig STATIC process.cpp rig.cpp)
+target_link_libraries(verbshim_srq_rig PUBLIC verbshim_test_support)
+
+add_executable(srq_tests
+  delivery_test.cpp emulation_test.cpp errors_test.cpp events_test.cpp kernel_test.cpp
+  process_test.cpp)
+target_link_libraries(srq_tests PRIVATE verbshim_srq_rig PkgConfig::rdmacm GTest::gtest_main)
+
+add_executable(srq_differential differential.cpp world.cpp)
+target_link_libraries(srq_differential PRIVATE verbshim_srq_rig)
+
+set(needs_kernel "Connected*:Iwarp*:Kernel*:Pinned*")
+verbshim_sim_test(srq COMMAND srq_tests --gtest_brief=1 --gtest_filter=-${needs_kernel})
+
+verbshim_guest_test(srq suite.sh)

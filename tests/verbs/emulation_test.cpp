@@ -1,0 +1,270 @@
+// What only the emulated SRQ does: its settings, and where it differs from a device's own.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "tests/verbs/process.h"
+#include "tests/verbs/rig.h"
+
+namespace verbshim::test {
+namespace {
+
+constexpr uint32_t kKiB = 1024;
+constexpr size_t kMiB = size_t{kKiB} * kKiB;
+
+TEST(EmulationLog, NamesEachEmulatedQueue) {
+  const ScopedEnv level("VERBSHIM_LOG", "info");
+  const CapturedLog log;
+  const Rig rig;
+  EXPECT_TRUE(log.mentions("emulating an SRQ"));
+}
+
+TEST(EmulationGrowth, LoneMemberTakesAnySize) {
+  Rig rig({.memory = 2 * kMiB});
+  const Link link = rig.link();
+  for (const uint32_t length : {2U, 20 * kKiB, 2U, 1024 * kKiB}) {
+    const auto entries = rig.post_many(length < kKiB ? 40 : 1, length);
+    for (const Entry& entry : entries) rig.receive(entry, rig.send(link, length));
+  }
+}
+
+TEST(EmulationGrowth, LoneMemberTakesLargeEntriesBehindSmallOnes) {
+  Rig rig({.memory = kMiB});
+  const Link link = rig.link();
+  auto entries = rig.post_many(10, 16);
+  entries.push_back(rig.post(size_t{300} * kKiB));
+  for (const Entry& entry : entries) rig.receive(entry, rig.send(link, entry.sge.length));
+}
+
+TEST(EmulationGrowth, SeveralMembersTakeTwiceTheSize) {
+  Rig rig;
+  const auto links = rig.links(3);
+  for (const Entry& entry : rig.post_many(9, 4000)) rig.receive(entry, rig.send(links[0], 4000));
+  for (const Link& link : links) rig.exchange(link, 8000);
+}
+
+TEST(EmulationGrowth, MinimumBufferAllowsAnyJumpBelowIt) {
+  const ScopedEnv minimum("VERBSHIM_SRQ_MIN_BUFFER", "100K");
+  Rig rig;
+  const auto links = rig.links(2);
+  rig.exchange(links[0], 2);
+  for (const Link& link : links) rig.exchange(link, 100 * kKiB);
+}
+
+TEST(EmulationDepth, FullNeedsNoRetryInABurst) {
+  const ScopedEnv depth("VERBSHIM_SRQ_DEPTH", "full");
+  Rig rig;
+  const auto links = rig.links(3, IBV_QPT_RC, {.rnr_retry = 0});
+  for (const Link& link : links) {
+    const auto entries = rig.post_many(63, 1000);
+    std::vector<Message> messages(entries.size());
+    for (Message& message : messages) message = rig.start_send(link, 1000);
+    for (size_t i = 0; i < entries.size(); ++i) ASSERT_EQ(rig.sender_status(), IBV_WC_SUCCESS);
+    for (size_t i = 0; i < entries.size(); ++i) rig.receive(entries[i], messages[i]);
+  }
+}
+
+TEST(EmulationDepth, FullRefusesThePostThatPassesItsBudget) {
+  const ScopedEnv depth("VERBSHIM_SRQ_DEPTH", "full");
+  const ScopedEnv budget("VERBSHIM_SRQ_FULL_BUDGET", "1M");
+  const CapturedLog log;
+  Rig rig({.memory = kMiB});
+  const auto links = rig.links(4, IBV_QPT_RC, {.rnr_retry = 0});
+  std::vector<Entry> accepted;
+  int error = 0;
+  while (error == 0) {
+    const Entry entry = rig.inbox.take(size_t{8} * kKiB);
+    error = try_post_recv(rig.srq.get(), entry.id, {&entry.sge, 1});
+    if (error == 0) accepted.push_back(entry);
+  }
+  EXPECT_TRUE(error == ENOMEM && log.mentions("srq_full_budget"));
+  ASSERT_TRUE(accepted.size() >= 4 && accepted.size() <= 32) << accepted.size();
+  for (const Entry& entry : accepted) rig.receive(entry, rig.send(links[3], 8 * kKiB));
+}
+
+TEST(EmulationDepth, TinyBudgetStillServesEveryMember) {
+  const ScopedEnv budget("VERBSHIM_SRQ_BUDGET", "4K");
+  Rig rig({.memory = kMiB});
+  const auto links = rig.links(8);
+  const auto entries = rig.post_many(24, size_t{8} * kKiB);
+  for (size_t i = 0; i < entries.size(); ++i) rig.receive(entries[i], rig.send(links[i % 8], 8000));
+}
+
+class EmulationLending : public testing::Test {
+ protected:
+  static constexpr uint32_t kLarge = 32 * kKiB;
+
+  // A lent entry goes to the member that holds it, so any of them may be next.
+  void pass_one(const Link& link, std::vector<Entry>& posted) {
+    const Message message = rig.send(link, kLarge - 5);
+    const ibv_wc wc = next_completion(rig.cq.get());
+    const auto entry = std::find_if(posted.begin(), posted.end(),
+                                    [&](const Entry& each) { return each.id == wc.wr_id; });
+    ASSERT_NE(entry, posted.end());
+    Rig::check_delivery(wc, *entry, message);
+    posted.erase(entry);
+  }
+
+  const ScopedEnv lend{"VERBSHIM_SRQ_LEND", "always"};
+  const ScopedEnv minimum{"VERBSHIM_SRQ_LEND_MIN", "32K"};
+  Rig rig{{.memory = 2 * kMiB}};
+};
+
+TEST_F(EmulationLending, KeepsTheOrderForALoneMember) {
+  const Link link = rig.link();
+  std::vector<Entry> entries;
+  for (int i = 0; i < 12; ++i) entries.push_back(rig.post(i % 3 == 0 ? 100 : kLarge));
+  for (const Entry& entry : entries) rig.receive(entry, rig.send(link, entry.sge.length));
+}
+
+TEST_F(EmulationLending, LetsTheDeviceRefuseALongMessage) {
+  const Link link = rig.link();
+  const auto entries = rig.post_many(16, kLarge);
+  rig.start_send(link, kLarge + 1);
+  EXPECT_NE(rig.sender_status(), IBV_WC_SUCCESS);
+  const ibv_wc wc = next_completion(rig.cq.get());
+  EXPECT_TRUE(wc.wr_id == entries[0].id && wc.status != IBV_WC_SUCCESS);
+  Arena::check_guards(entries[0], kLarge);
+}
+
+TEST_F(EmulationLending, ServesEveryMemberOfAProgramThatReposts) {
+  const auto links = rig.links(5);
+  auto posted = rig.post_many(8, kLarge);
+  for (size_t i = 0; i < 30; ++i) {
+    pass_one(links[i < 20 ? 0 : i % 5], posted);
+    posted.push_back(rig.post(kLarge));
+  }
+}
+
+TEST_F(EmulationLending, GetsEntriesBackFromMembersThatGo) {
+  auto links = rig.links(4);
+  auto posted = rig.post_many(24, kLarge);
+  for (const Link& link : links) pass_one(link, posted);
+  set_state(links[1].member.get(), IBV_QPS_ERR);
+  rig.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED, links[1].member.get());
+  set_state(links[2].member.get(), IBV_QPS_RESET);
+  links.pop_back();
+  for (size_t left = posted.size(); left != 0; --left) pass_one(links[0], posted);
+  rig.expect_quiet();
+}
+
+// Soft-RoCE's own SRQ departs from the specification in these.
+
+TEST(EmulationFollowsSpec, KeysBelongToTheQueuesDomain) {
+  Rig rig;
+  const Pd other = make_pd(rig.device.context());
+  const Link inside = rig.link();
+  const Link outside = rig.link_to({.srq = rig.srq.get()}, {}, other.get());
+  rig.exchange(outside);
+  rig.exchange(inside);
+}
+
+TEST(EmulationFollowsSpec, CreationIgnoresTheLimit) {
+  Rig rig;
+  ibv_srq_init_attr init{.srq_context = nullptr, .attr = {15, 1, 10}};
+  rig.srq.reset(check(ibv_create_srq(rig.device.pd(), &init), "ibv_create_srq"));
+  const Link link = rig.link();
+  rig.exchange(link);
+  rig.expect_quiet();
+}
+
+TEST(EmulationFollowsSpec, ErrorWakesSolicitedOnlyArming) {
+  Rig rig;
+  const Link link = rig.link();
+  rig.post(10);
+  check(ibv_req_notify_cq(rig.cq.get(), 1), "ibv_req_notify_cq");
+  rig.start_send(link, 11);
+  next_cq_event(rig.channel.get());
+  EXPECT_EQ(next_completion(rig.cq.get(), 0).status, IBV_WC_LOC_LEN_ERR);
+}
+
+TEST(EmulationFollowsSpec, LastWqeComesOncePerFailure) {
+  Rig rig;
+  const Link link = rig.link(IBV_QPT_UC);
+  rig.post_many(4, 100);
+  set_state(link.member.get(), IBV_QPS_ERR);
+  rig.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED, link.member.get());
+  set_state(link.member.get(), IBV_QPS_ERR);
+  rig.send(link, 10);
+  rig.expect_quiet();
+}
+
+TEST(EmulationFollowsSpec, ZeroBasedRegionIsAddressedByOffset) {
+  Rig rig;
+  const Link link = rig.link();
+  Arena memory(Buffer(rig.device.pd(), 4096, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_ZERO_BASED));
+  Entry entry = memory.take(100);
+  entry.sge.addr -= memory.buffer().address();
+  post_recv(rig.srq.get(), entry.id, entry.sge);
+  rig.receive(entry, rig.send(link, 100));
+}
+
+// Each of these is a row of the table in docs/guarantees.md.
+
+// Two members that hold staged buffers while the SRQ is empty.
+class EmulationDifference : public testing::Test {
+ protected:
+  void SetUp() override {
+    for (const Entry& entry : rig.post_many(8, 100)) rig.receive(entry, rig.send(links[0], 100));
+  }
+
+  Rig rig;
+  const std::vector<Link> links = rig.links(2);
+};
+
+TEST_F(EmulationDifference, SenderIsAcknowledgedWhileTheQueueIsEmpty) {
+  const Message message = rig.send(links[1], 100);
+  rig.expect_quiet();
+  rig.receive(rig.post(100), message);
+}
+
+TEST_F(EmulationDifference, ResetDiscardsAnAcknowledgedMessageThatHadNoEntry) {
+  rig.send(links[1], 100);
+  Rig::reconnect(links[1]);
+  rig.exchange(links[0]);
+}
+
+TEST_F(EmulationDifference, SenderIsAcknowledgedForAMessageTooLong) {
+  rig.post(99);
+  rig.send(links[1], 100);
+  EXPECT_EQ(next_completion(rig.cq.get()).status, IBV_WC_LOC_LEN_ERR);
+}
+
+TEST_F(EmulationDifference, SenderIsAcknowledgedForAnEntryWithABadKey) {
+  ibv_sge sge = rig.inbox.take(100).sge;
+  sge.lkey = ~sge.lkey;
+  post_recv(rig.srq.get(), 1, sge);
+  rig.send(links[1], 100);
+  EXPECT_EQ(next_completion(rig.cq.get()).status, IBV_WC_LOC_PROT_ERR);
+}
+
+TEST_F(EmulationDifference, LateCopyOverwritesALaterWrite) {
+  const Entry entry = rig.inbox.take(100);
+  const Message message = rig.send(links[1], 100);
+  const Message write = rig.send(links[1], 100,
+                                 {.opcode = IBV_WR_RDMA_WRITE,
+                                  .remote_address = entry.sge.addr,
+                                  .rkey = rig.inbox.buffer().rkey()});
+  check_payload(entry.bytes, write.seed);
+  post_recv(rig.srq.get(), entry.id, entry.sge);
+  rig.receive(entry, message);
+}
+
+TEST_F(EmulationDifference, GrowthPastTheFactorFailsTheConnection) {
+  const CapturedLog log;
+  const Entry entry = rig.post(size_t{50} * kKiB);
+  rig.start_send(links[1], 50 * kKiB);
+  EXPECT_NE(rig.sender_status(), IBV_WC_SUCCESS);
+  const ibv_wc wc = next_completion(rig.cq.get());
+  EXPECT_TRUE(wc.wr_id == entry.id && wc.status == IBV_WC_LOC_LEN_ERR);
+  rig.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED, links[1].member.get());
+  EXPECT_TRUE(log.mentions("srq_min_buffer"));
+  Arena::check_guards(entry, 0);
+
+  Rig::reconnect(links[1]);
+  rig.exchange(links[1], 50 * kKiB);
+}
+
+}  // namespace
+}  // namespace verbshim::test

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <sys/resource.h>
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+// What the kernel shows of this process, and ways to change its surroundings for a scope.
+namespace verbshim::test {
+
+// Collects what is written to stderr, and passes it on at the end.
+class CapturedLog {
+ public:
+  CapturedLog();
+  CapturedLog(const CapturedLog&) = delete;
+  CapturedLog& operator=(const CapturedLog&) = delete;
+  ~CapturedLog();
+
+  [[nodiscard]] std::string text() const;
+  [[nodiscard]] bool mentions(const char* words) const;
+
+ private:
+  int saved_;
+  int file_;
+};
+
+// Makes a locked-memory limit bind this thread and those it starts, even as root.
+class ScopedLockLimit {
+ public:
+  explicit ScopedLockLimit(uint64_t bytes);
+  ScopedLockLimit(const ScopedLockLimit&) = delete;
+  ScopedLockLimit& operator=(const ScopedLockLimit&) = delete;
+  ~ScopedLockLimit();
+
+ private:
+  rlimit previous_{};
+};
+
+uint64_t pinned_bytes();
+
+struct ThreadState {
+  uint64_t blocked_signals;  // Bit n - 1 stands for signal n.
+  uint64_t context_switches;
+  bool sleeping;
+};
+
+std::vector<ThreadState> plugin_threads();
+
+// Runs `body` in a forked child, which then calls exit(0). Returns its wait status.
+int run_in_child(const std::function<void()>& body);
+
+}  // namespace verbshim::test

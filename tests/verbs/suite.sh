@@ -1,0 +1,29 @@
+# shellcheck shell=bash
+# The SRQ tests on Soft-RoCE and Soft-iWARP.
+
+export TEST_DEVICE=rxe0 TEST_ADDRESS=$RXE0
+
+srq_tests() {
+  "$BUILD/tests/verbs/srq_tests" --gtest_brief=1 --gtest_filter="$1" | tee "$LOGS/tests.log"
+  expect_log tests 'PASSED.* [1-9][0-9]* tests?\.'
+  note "$(grep -E 'PASSED|pinned at most' "$LOGS/tests.log")"
+}
+
+on_iwarp() {
+  iwarp_device
+  TEST_DEVICE=siw0 TEST_ADDRESS=$SIW0 "$@"
+}
+
+natively() { VERBSHIM_SRQ=off "$@"; }
+
+differential() {
+  "$BUILD/tests/verbs/srq_differential" 1 "$(full_or_short 40 4)" 2500 | tee "$LOGS/steps.log"
+  note "$(tail -n 1 "$LOGS/steps.log")"
+}
+
+# The same expectations must hold for Soft-RoCE's own SRQ, or they prove nothing about hardware.
+check srq-native natively srq_tests 'Srq*:Kernel*:Connected*'
+check srq-emulated no_srq srq_tests '-Iwarp*:Pinned*'
+check srq-pinned-memory no_srq srq_tests 'Pinned*'
+check srq-iwarp on_iwarp no_srq srq_tests 'Connected*:Iwarp*'
+TIME_LIMIT=$(full_or_short 900 120) check srq-differential differential
