@@ -1,5 +1,6 @@
 #include "tests/fabric/processes.h"
 
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -22,6 +23,7 @@ pid_t fork_with_empty_buffers() {
 
 Child::Child(const std::function<void()>& body) : pid_(fork_with_empty_buffers()) {
   if (pid_ != 0) return;
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
   try {
     body();
   } catch (const std::exception& error) {

@@ -344,9 +344,9 @@ TEST_F(RdMixed, RequireRefusesAPlainPeer) {
   EXPECT_TRUE(stays_empty(plain_.inbox().cq()));
 }
 
-// Senders and members are on different devices: not every device loops multicast back.
+// Soft-RoCE joins no IP group by itself, so this uses ff02::1 and needs a link-local GID there.
 TEST_F(RdMixed, MulticastStaysPlain) {
-  const Address group{{.raw = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 239, 1, 2, 3}}, 0xffffff};
+  const Address group{{.raw = {0xff, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}}, 0xffffff};
   const Node near(Site::near);
   const Node far(Site::far);
   RdEndpoint sender(near);

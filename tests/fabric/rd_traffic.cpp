@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <csignal>
 #include <cstdio>
 #include <deque>
 #include <stdexcept>
@@ -221,7 +222,18 @@ void announce(const std::string& line) {
   check(std::fflush(stdout), "fflush");
 }
 
+// The others would wait minutes for a rank that has failed. Only the victim dies of SIGKILL.
+void stop_when_a_rank_fails() {
+  struct sigaction action {};
+  action.sa_flags = SA_SIGINFO | SA_NOCLDSTOP | SA_RESTART;
+  action.sa_sigaction = [](int /*signal*/, siginfo_t* child, void* /*context*/) {
+    if (child->si_status != 0 && child->si_status != SIGKILL) _exit(100 + child->si_status);
+  };
+  check(sigaction(SIGCHLD, &action, nullptr), "sigaction");
+}
+
 bool run(const Plan& plan) {
+  stop_when_a_rank_fails();
   const Shared<Board> board;
   const bool interrupted = plan.hold || plan.victim != kNobody;
   if (!interrupted) board->released.reach();

@@ -3,7 +3,7 @@
 
 # Returns when every stream has begun. They go on until finish_traffic.
 start_traffic() {
-  local word
+  local word pids
   mkfifo "$LOGS/to-traffic" "$LOGS/from-traffic"
   LD_PRELOAD=${TRAFFIC_PRELOAD:-} "$BUILD/tests/fabric/rd_traffic" --hold "$@" \
     <"$LOGS/to-traffic" >"$LOGS/from-traffic" 2>"$LOGS/traffic.log" &
@@ -52,14 +52,13 @@ lossy_stream() {
 }
 
 interrupted_stream() {
-  local before
+  local before after
   start_traffic --longest 12000 "$@"
   await_messages 300
   "$SWITCH_LINK" down
   sleep 5
   before=$(progress)
   sleep 5
-  local after
   after=$(progress)
   "$SWITCH_LINK" up
   expect_equal "the number of messages that crossed a dead link" $((after - before)) 0

@@ -27,10 +27,10 @@ one_is_killed() {
 }
 
 check examples examples
-check rd-behaviour on_cable gtest fabric_tests 'Rd*-RdReusedNumber.*'
+check rd-behaviour on_cable gtest fabric_tests 'Rd*-RdReusedNumber.*:*Multicast*'
 check rd-processes on_cable gtest fabric_process_tests 'RdProcesses.*'
 check rd-link-local on_cable link_local gtest fabric_tests \
-  'RdDatagram.*MixedSizes*:*FromTheGrh:*ReachAnyPeer'
+  'RdDatagram.*MixedSizes*:*FromTheGrh:*ReachAnyPeer:*Multicast*'
 check rd-iwarp-behaviour on_iwarp gtest fabric_tests \
   'Rd*-RdMixed.*:RdAtomic.*'
 check rd-iwarp-restart on_iwarp gtest fabric_process_tests 'RdReusedNumber.*'
