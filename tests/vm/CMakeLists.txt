@@ -1,2 +1,23 @@
+if(CMAKE_CROSSCOMPILING)
+  return()
+endif()
+
 add_library(no_srq MODULE no_srq.c)
 target_link_libraries(no_srq PRIVATE ${CMAKE_DL_LIBS})
+
+# Without Open MPI the rest still builds, and the checks that need this program fail.
+pkg_check_modules(mpi IMPORTED_TARGET ompi-c)
+if(mpi_FOUND)
+  add_executable(mpi_alltoall mpi_alltoall.c)
+  target_link_libraries(mpi_alltoall PRIVATE PkgConfig::mpi)
+endif()
+
+verbshim_guest_test(programs suites/programs.sh)
+verbshim_guest_test(middleware suites/middleware.sh)
+
+set(VERBSHIM_OTHER_RDMA_CORES "" CACHE STRING "Prefixes that hold other releases of rdma-core to test")
+if(VERBSHIM_OTHER_RDMA_CORES)
+  verbshim_guest_test(releases suites/releases.sh)
+  list(JOIN VERBSHIM_OTHER_RDMA_CORES : prefixes)
+  set_property(TEST guest.releases APPEND PROPERTY ENVIRONMENT GUEST_RDMA_CORES=${prefixes})
+endif()

@@ -11,7 +11,8 @@ source "$SOURCE/tests/vm/guest/checks.sh"
 source "$SOURCE/tests/vm/guest/pairs.sh"
 source "$SOURCE/tests/vm/guest/devices.sh"
 
-readonly DRIVER_FILE=/etc/libibverbs.d/verbshim.driver
+DRIVER_FOLDER=/etc/libibverbs.d
+readonly DRIVER_FILE=$DRIVER_FOLDER/verbshim.driver
 
 install_plugin() {
   cmake --install "$BUILD" >/run/install.log 2>&1 || fail "$(</run/install.log)"
@@ -19,11 +20,14 @@ install_plugin() {
     fail "$DRIVER_FILE was not installed; configure with -DCMAKE_INSTALL_PREFIX=/usr"
 }
 
-# without_plugin PROGRAM...: libibverbs finds no driver file. Other processes still do.
-without_plugin() {
+# with_drivers FOLDER PROGRAM...: for this program alone, FOLDER stands in for DRIVER_FOLDER.
+with_drivers() {
   # shellcheck disable=SC2016  # The inner shell expands these.
-  unshare --mount bash -c 'mount --bind "$0" /etc/libibverbs.d && exec "$@"' /run/vendor-drivers "$@"
+  unshare --mount sh -c 'mount --bind "$1" "$0" && shift && exec "$@"' "$DRIVER_FOLDER" "$@"
 }
+
+# without_plugin PROGRAM...: libibverbs finds only the vendors' driver files.
+without_plugin() { with_drivers /run/vendor-drivers "$@"; }
 
 # as_user PROGRAM...: as nobody, with USER_MEMLOCK bytes of locked memory (Debian's 8 MiB).
 as_user() {
@@ -48,7 +52,7 @@ open_path_to_everyone() {
 run_suite() {
   set -uo pipefail
   open_path_to_everyone "$BUILD"
-  cp -r /etc/libibverbs.d /run/vendor-drivers
+  cp -r "$DRIVER_FOLDER" /run/vendor-drivers
   rm -f "/run/vendor-drivers/${DRIVER_FILE##*/}"
   [[ -n ${GUEST_NO_INSTALL:-} ]] || install_plugin
   trap summarise_checks EXIT

@@ -1,0 +1,65 @@
+# shellcheck shell=bash
+# UCX, Open MPI, libfabric and rdma-core's Python suite, as Debian ships them.
+
+source "$SOURCE/tests/vm/suites/common.sh"
+
+export UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=rxe0:1 UCX_IB_GID_INDEX=1
+export FI_PROVIDER=verbs,ofi_rxm
+# Soft-RoCE needs these with or without the plugin: UCX's UD hangs, and rxm's CQ is too large.
+export UCX_UD_VERBS_ETH_DGID_CHECK=n
+export FI_UNIVERSE_SIZE=4 FI_OFI_RXM_MSG_RX_SIZE=128 FI_OFI_RXM_MSG_TX_SIZE=128
+
+readonly RXM_PINGPONG=(fi_pingpong -p 'verbs;ofi_rxm' -e rdm -c -I 100 -S 4096)
+readonly OVER_UCX=(--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any)
+readonly OVER_RXM=(--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include 'verbs;ofi_rxm')
+
+ucx_perftest_over_rc() {
+  export VERBSHIM_LOG=info
+  no_srq start_server ucx_perftest
+  no_srq run_client ucx_perftest "$RXE0" -s 4096 -n 1000 -w 10 "$@"
+  wait_server
+  expect_emulation "$EMULATED_SRQ"
+  refute_log client 'UCX +(WARN|ERROR)'
+}
+
+mpi_job() {
+  mpirun --allow-run-as-root --oversubscribe --bind-to none -np 4 --tag-output \
+    --mca mpi_yield_when_idle 1 --mca btl self "$@" \
+    "$BUILD/tests/vm/mpi_alltoall" "$(full_or_short 10 2)" &>"$LOGS/job.log"
+  expect_log job '4 ranks, [0-9]+ exchanges, 0 wrong words'
+  refute_log job 'UCX +(WARN|ERROR)|verbshim: (warn|error)'
+}
+
+mpi_job_on_emulated_srq() {
+  local rank
+  VERBSHIM_LOG=info no_srq mpi_job "$@"
+  for rank in 0 1 2 3; do expect_log job ",$rank\]<stderr>:${EMULATED_SRQ#^}"; done
+}
+
+# Being offered XRC must not change which domain a program gets when it asks for none.
+libfabric_keeps_its_choice() {
+  without_plugin fi_info -p 'verbs;ofi_rxm' | grep domain: >"$LOGS/stock.log"
+  fi_info -p 'verbs;ofi_rxm' | grep domain: >"$LOGS/plugin.log"
+  expect_equal "the first domain" "$(head -1 "$LOGS/plugin.log")" "$(head -1 "$LOGS/stock.log")"
+  fi_info -p verbs -d rxe0-xrc >"$LOGS/xrc.log"
+  pair "$RXE0" "${RXM_PINGPONG[@]}"
+}
+
+check ucx-fails-without-driver-file fails_with 'ibv_create_srq.* failed' \
+  no_srq without_plugin ucx_perftest -l -t am_bw -x rc_verbs -d rxe0:1
+check ucx-perftest-tag-bw ucx_perftest_over_rc -t tag_bw
+check ucx-perftest-am-bw ucx_perftest_over_rc -t am_bw -x rc_verbs -d rxe0:1 -D bcopy
+check mpi-over-ucx mpi_job_on_emulated_srq "${OVER_UCX[@]}"
+check mpi-over-rxm-with-xrc-on-offer mpi_job "${OVER_RXM[@]}"
+check libfabric-with-xrc-on-offer libfabric_keeps_its_choice
+
+export FI_OFI_RXM_USE_SRX=1
+check rxm-pingpong srq_pair "$RXE0" "${RXM_PINGPONG[@]}" -d rxe0
+FI_VERBS_PREFER_XRC=1 check rxm-pingpong-over-xrc xrc_pair "${RXM_PINGPONG[@]}" -d rxe0-xrc
+if [[ -n ${GUEST_FULL:-} ]]; then
+  check mpi-over-rxm mpi_job_on_emulated_srq "${OVER_RXM[@]}"
+  check mpi-over-ucx-with-xrc-on-offer mpi_job "${OVER_UCX[@]}"
+  FI_VERBS_PREFER_XRC=1 check mpi-over-rxm-over-xrc mpi_job "${OVER_RXM[@]}"
+fi
+
+source "$SOURCE/tests/vm/suites/pyverbs.sh"
