@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # Runs a stock program on an emulated feature, and fails unless the plugin says that it was used.
+# shellcheck disable=SC2034  # The suites use these.
 
 readonly EMULATED_SRQ='^verbshim: info: .*emulating an SRQ'
 readonly EMULATED_RD='^verbshim: info: .*reliable datagrams on queue pair'
