@@ -1,8 +1,11 @@
 // What only the emulated SRQ does: its settings, and where it differs from a device's own.
 
 #include <gtest/gtest.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <system_error>
 
 #include "tests/verbs/process.h"
 #include "tests/verbs/rig.h"
@@ -83,6 +86,15 @@ TEST(EmulationDepth, FullRefusesThePostThatPassesItsBudget) {
   for (const Entry& entry : accepted) rig.receive(entry, rig.send(links[3], 8 * kKiB));
 }
 
+TEST(EmulationDepth, FullCannotOutgrowItsMembers) {
+  const ScopedEnv depth("VERBSHIM_SRQ_DEPTH", "full");
+  Rig rig({.depth = 7});
+  ASSERT_EQ(rig.resize(15), 0);
+  const Link link = rig.link();
+  EXPECT_EQ(rig.resize(1000), EINVAL);
+  rig.exchange(link);
+}
+
 TEST(EmulationDepth, TinyBudgetStillServesEveryMember) {
   const ScopedEnv budget("VERBSHIM_SRQ_BUDGET", "4K");
   Rig rig({.memory = kMiB});
@@ -147,6 +159,59 @@ TEST_F(EmulationLending, GetsEntriesBackFromMembersThatGo) {
   links.pop_back();
   for (size_t left = posted.size(); left != 0; --left) pass_one(links[0], posted);
   rig.expect_quiet();
+}
+
+// The simulated device takes a memory file for a dma-buf.
+class SimulatedDmaBuf : public testing::Test {
+ protected:
+  static constexpr size_t kSize = 8192;
+
+  void SetUp() override {
+    const int file = memfd_create("dma-buf", MFD_CLOEXEC);
+    ASSERT_EQ(ftruncate(file, kSize), 0);
+    view = static_cast<uint8_t*>(mmap(nullptr, kSize, PROT_READ, MAP_SHARED, file, 0));
+    region.reset(ibv_reg_dmabuf_mr(rig.device.pd(), 0, kSize, 0, file, IBV_ACCESS_LOCAL_WRITE));
+    close(file);
+    ASSERT_TRUE(view != MAP_FAILED && region);
+  }
+  void TearDown() override { munmap(view, kSize); }
+
+  int post(uint64_t index) {
+    const ibv_sge sge{.addr = index * kKiB, .length = kKiB, .lkey = region->lkey};
+    return try_post_recv(rig.srq.get(), index, {&sge, 1});
+  }
+
+  void expect_message(const Link& link, uint64_t index) {
+    const Message message = rig.send(link, kKiB);
+    ASSERT_EQ(next_success(rig.cq.get()).wr_id, index);
+    check_payload({view + index * kKiB, kKiB}, message.seed);
+  }
+
+  Rig rig;
+  uint8_t* view = nullptr;
+  Mr region;
+};
+
+TEST_F(SimulatedDmaBuf, IsLentToALoneMemberInOrder) {
+  const Link link = rig.link();
+  ASSERT_EQ(post(0) + post(1), 0);
+  const Entry ordinary = rig.post(100);
+  ASSERT_EQ(post(2), 0);
+  expect_message(link, 0);
+  Rig::reconnect(link);
+  expect_message(link, 1);
+  rig.receive(ordinary, rig.send(link, 100));
+  expect_message(link, 2);
+}
+
+TEST_F(SimulatedDmaBuf, IsRefusedWhereItCouldStallASecondMember) {
+  const CapturedLog log;
+  auto links = rig.links(2);
+  EXPECT_TRUE(post(0) == EINVAL && log.mentions("srq_lend"));
+  links.pop_back();
+  ASSERT_EQ(post(0), 0);
+  EXPECT_THROW(rig.link(), std::system_error);
+  expect_message(links[0], 0);
 }
 
 // Soft-RoCE's own SRQ departs from the specification in these.
@@ -216,6 +281,13 @@ class EmulationDifference : public testing::Test {
 TEST_F(EmulationDifference, SenderIsAcknowledgedWhileTheQueueIsEmpty) {
   const Message message = rig.send(links[1], 100);
   rig.expect_quiet();
+  rig.receive(rig.post(100), message);
+}
+
+TEST_F(EmulationDifference, AcknowledgedMessageThatHadNoEntryFollowsLastWqe) {
+  const Message message = rig.send(links[1], 100);
+  set_state(links[1].member.get(), IBV_QPS_ERR);
+  rig.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED, links[1].member.get());
   rig.receive(rig.post(100), message);
 }
 

@@ -103,6 +103,16 @@ TEST(SrqResize, KeepsEntriesInOrder) {
   EXPECT_LT(rig.query().max_wr, 7U);
 }
 
+TEST(SrqResize, DeepensMembersThatCannotRetry) {
+  Rig rig({.depth = 3});
+  const Link link = rig.link(IBV_QPT_UD);
+  ASSERT_EQ(rig.resize(63), 0);
+  const auto entries = rig.post_many(60, 100);
+  std::vector<Message> messages(entries.size());
+  for (Message& message : messages) message = rig.start_send(link, 50);
+  for (size_t i = 0; i < entries.size(); ++i) rig.receive(entries[i], messages[i]);
+}
+
 TEST(SrqResize, RefusesBadValuesAndChangesNothing) {
   Rig rig({.depth = 31});
   rig.post_many(10, 100);

@@ -28,6 +28,14 @@ void drain_send_queue(ibv_qp* qp) {
   check(ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY), "ibv_modify_qp");
 }
 
+// The member writes with a key that its peer never gave out.
+void fail_by_sending(Rig& rig, const Link& link) {
+  post_send(link.member.get(), {.sge = rig.inbox.take(8).sge,
+                                .opcode = IBV_WR_RDMA_WRITE,
+                                .remote_address = rig.outbox.buffer().address(),
+                                .rkey = rig.outbox.buffer().rkey() ^ 0x40'0000});
+}
+
 TEST(SrqPolling, SharedCqKeepsEveryBitOfEachId) {
   Rig rig;
   const Link member = rig.link();
@@ -80,6 +88,17 @@ TEST(SrqPolling, CqHoldsAsManyCompletionsAsItSays) {
   for (int i = 0; i <= sends; ++i) received += next_success(rig.cq.get()).wr_id == entry.id ? 1 : 0;
   EXPECT_EQ(received, 1);
   rig.expect_quiet();
+}
+
+TEST(SrqPolling, OverrunCqRaisesItsError) {
+  Rig rig;
+  rig.cq = rig.device.make_cq(3);
+  Link link = rig.link(IBV_QPT_UC);
+  rig.post_many(rig.cq->cqe + 8, 64);
+  for (int i = 0; i < rig.cq->cqe + 8; ++i) rig.send(link, 8);
+  rig.expect_event(IBV_EVENT_CQ_ERR, rig.cq.get());
+  link = {};
+  EXPECT_EQ(ibv_destroy_cq(rig.cq.release()), 0);
 }
 
 TEST(SrqPolling, ExtendedCqMergesReceivesWithTheDevicesCompletions) {
@@ -278,14 +297,33 @@ TEST(SrqLastWqe, ComesWhenASendFailsTheMember) {
     Rig rig;
     const Link link = rig.link();
     rig.post_many(posted, 64);
-    post_send(link.member.get(), {.id = 5,
-                                  .sge = rig.inbox.take(8).sge,
-                                  .opcode = IBV_WR_RDMA_WRITE,
-                                  .remote_address = rig.outbox.buffer().address(),
-                                  .rkey = rig.outbox.buffer().rkey() ^ 0x40'0000});
+    fail_by_sending(rig, link);
     EXPECT_EQ(next_completion(rig.cq.get()).status, IBV_WC_REM_ACCESS_ERR);
     rig.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED, link.member.get());
   }
+}
+
+TEST(SrqLastWqe, ComesWhenEntriesFollowTheFailure) {
+  Rig rig;
+  const Link link = rig.link();
+  fail_by_sending(rig, link);
+  for (Deadline deadline; state_of(link.member.get()) != IBV_QPS_ERR;) deadline.pause("failure");
+  sleep_ms(kQuietMs);
+  rig.post_many(4, 64);
+  EXPECT_EQ(next_completion(rig.cq.get()).status, IBV_WC_REM_ACCESS_ERR);
+  rig.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED, link.member.get());
+}
+
+TEST(SrqLastWqe, ErrorFromAnEarlierLifeDoesNotHarmAReusedMember) {
+  Rig rig;
+  const Link link = rig.link();
+  fail_by_sending(rig, link);
+  for (Deadline deadline; state_of(link.member.get()) != IBV_QPS_ERR;) deadline.pause("failure");
+  Rig::reconnect(link);
+  while (try_async_event(rig.device.context())) continue;
+  while (try_completion(rig.cq.get())) continue;
+  rig.expect_quiet();
+  rig.exchange(link);
 }
 
 TEST(SrqLastWqe, FailedMemberFlushesALaterSend) {
@@ -336,6 +374,25 @@ TEST(SrqAsyncFd, WakesAReaderThatBlockedBeforeTheFirstSrq) {
   EXPECT_TRUE(events[0].event_type == IBV_EVENT_SQ_DRAINED && events[0].element.qp == qp.get());
   EXPECT_TRUE(events[1].event_type == IBV_EVENT_QP_LAST_WQE_REACHED &&
               events[1].element.qp == qp.get());
+}
+
+TEST(SrqAsyncFd, BlockedReaderCanBeCancelled) {
+  Rig rig;
+  const Link link = rig.link();
+  const auto read_one = [](void* context) -> void* {
+    static ibv_async_event event;
+    ibv_get_async_event(static_cast<ibv_context*>(context), &event);
+    return nullptr;
+  };
+  pthread_t reader{};
+  ASSERT_EQ(pthread_create(&reader, nullptr, read_one, rig.device.context()), 0);
+  sleep_ms(kQuietMs);
+  pthread_cancel(reader);
+  void* result = nullptr;
+  pthread_join(reader, &result);
+  EXPECT_EQ(result, PTHREAD_CANCELED);
+  set_state(link.member.get(), IBV_QPS_ERR);
+  rig.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED, link.member.get());
 }
 
 TEST(SrqAsyncFd, ServesANonBlockingReaderUnderEdgeTriggeredEpoll) {

@@ -153,13 +153,38 @@ TEST(KernelFork, ChildMakesItsOwnQueueAndExitsInMidTraffic) {
   parent.exchange(link);
 }
 
+TEST(KernelFork, ChildThatClosesTheDeviceLeavesTheParentWorking) {
+  Rig rig;
+  const auto links = rig.links(2);
+  rig.exchange(links[0]);
+  const Entry entry = rig.post(100);
+  EXPECT_EQ(run_in_child([&] { check(ibv_close_device(rig.device.context()), "closing"); }), 0);
+  check(ibv_req_notify_cq(rig.cq.get(), 0), "ibv_req_notify_cq");
+  const Message message = rig.send(links[1], 100);
+  next_cq_event(rig.channel.get());
+  rig.receive(entry, message);
+}
+
+TEST(KernelFork, DeviceClosesInMidTrafficWithItsObjectsOpen) {
+  const auto child = [] {
+    Rig rig;
+    const auto links = rig.links(2);
+    rig.post_many(60, 100);
+    for (int i = 0; i < 60; ++i) rig.start_send(links[0], 100);
+    check(ibv_close_device(rig.device.context()), "ibv_close_device");
+    for (Deadline deadline; !plugin_threads().empty();) deadline.pause("the thread's end");
+    std::exit(EXIT_SUCCESS);
+  };
+  EXPECT_EQ(run_in_child(child), 0);
+}
+
 TEST(EmulationThread, SleepsThroughIdleTime) {
   Rig rig;
   const auto links = rig.links(3);
   rig.post_many(10, 100);
-  rig.send(links[0], 100);
-  next_success(rig.cq.get());
-  check(ibv_req_notify_cq(rig.cq.get(), 0), "ibv_req_notify_cq");
+  check(ibv_req_notify_cq(rig.cq.get(), 1), "ibv_req_notify_cq");
+  rig.send(links[0], 100, {.flags = IBV_SEND_SIGNALED | IBV_SEND_SOLICITED});
+  next_success(next_cq_event(rig.channel.get()));
   for (Deadline deadline;; deadline.pause("half a second without a wake-up")) {
     const auto before = plugin_threads();
     sleep_ms(500);

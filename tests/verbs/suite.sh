@@ -23,7 +23,7 @@ differential() {
 
 # The same expectations must hold for Soft-RoCE's own SRQ, or they prove nothing about hardware.
 check srq-native natively srq_tests 'Srq*:Kernel*:Connected*'
-check srq-emulated no_srq srq_tests '-Iwarp*:Pinned*'
+check srq-emulated no_srq srq_tests '-Iwarp*:Pinned*:Simulated*'
 check srq-pinned-memory no_srq srq_tests 'Pinned*'
 check srq-iwarp on_iwarp no_srq srq_tests 'Connected*:Iwarp*'
 TIME_LIMIT=$(full_or_short 900 120) check srq-differential differential
