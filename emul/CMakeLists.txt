@@ -1,1 +1,25 @@
 add_library(verbshim_log STATIC log.cpp)
+
+add_library(verbshim_emul STATIC
+  address.cpp
+  async_events.cpp
+  cm.cpp
+  completion_queue.cpp
+  device.cpp
+  doorbell.cpp
+  engine.cpp
+  lock.cpp
+  queue_pair.cpp
+  reactor.cpp
+  srq/delivery.cpp
+  srq/member_qp.cpp
+  srq/members.cpp
+  srq/receive_queue.cpp
+  srq/receive_ring.cpp
+  srq/shared_queue.cpp
+  srq/staged_qp.cpp
+  srq/staging.cpp
+  srq/stocking.cpp)
+target_include_directories(verbshim_emul SYSTEM PUBLIC ${rdmacm_INCLUDE_DIRS})
+target_link_libraries(verbshim_emul
+  PUBLIC verbshim_log PkgConfig::ibverbs Threads::Threads ${CMAKE_DL_LIBS})

@@ -12,6 +12,8 @@
 #include <cstdio>
 #include <cstring>
 
+#include "emul/error.h"
+
 namespace verbshim {
 namespace {
 
@@ -19,6 +21,7 @@ std::atomic<LogLevel> threshold{LogLevel::warn};
 
 // A closed pipe on stderr must not kill the host with SIGPIPE.
 void write_to_stderr(const char* text, size_t length) {
+  const NoCancel no_cancel;
   sigset_t pipe_only;
   sigset_t before;
   sigemptyset(&pipe_only);

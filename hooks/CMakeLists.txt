@@ -1,0 +1,13 @@
+add_library(verbshim_hooks STATIC
+  context.cpp
+  cq.cpp
+  cq_ex.cpp
+  cq_table.cpp
+  descriptors.cpp
+  device.cpp
+  mr.cpp
+  qp.cpp
+  qp_ex.cpp
+  registry.cpp
+  srq.cpp)
+target_link_libraries(verbshim_hooks PUBLIC verbshim_emul)

@@ -1,0 +1,287 @@
+#include "emul/completion_queue.h"
+
+#include <algorithm>
+
+#include "emul/doorbell.h"
+#include "emul/engine.h"
+#include "emul/log.h"
+
+namespace verbshim {
+
+CompletionQueue::CompletionQueue(Host& host, ibv_cq* cq)
+    : vendor_poll_(host.device.ops.poll_cq), cq_(cq), host_(host), ring_(cq->cqe + 1) {
+  // The program may have armed the CQ before the plugin looked. Ringing an unarmed one is harmless.
+  if (cq->channel != nullptr) {
+    arming_ = Arming::all;
+    arming_assumed_ = true;
+    set(kArmed, true);
+  }
+}
+
+CompletionQueue::~CompletionQueue() {
+  for (Source* source = sources_.next; source != nullptr;) {
+    delete std::exchange(source, source->next.load());
+  }
+}
+
+void CompletionQueue::set(Flag flag, bool on) {
+  if (on) {
+    flags_.fetch_or(flag);
+  } else {
+    flags_.fetch_and(~flag);
+  }
+}
+
+template <typename Visit>
+void CompletionQueue::for_each_engine(Visit visit) {
+  for (const Source* source = &sources_; source != nullptr; source = source->next) {
+    Gate* gate = source->gate;
+    if (gate == nullptr) continue;
+    const Guard guard(gate->lock);
+    if (gate->engine != nullptr) visit(*gate);
+  }
+}
+
+void CompletionQueue::attach(Gate& gate, bool fills) {
+  const Guard guard(lock_);
+  if (fills && cq_->channel != nullptr) ensure_doorbell();
+  Source* place = nullptr;
+  Source* last = nullptr;
+  int others = 0;
+  for (Source* source = &sources_; source != nullptr; source = source->next) {
+    if (source->gate == &gate) {
+      ++source->users;
+      return;
+    }
+    if (source->gate != nullptr) ++others;
+    if (source->gate == nullptr && place == nullptr) place = source;
+    last = source;
+  }
+  if (place == nullptr) last->next = place = new Source;
+  place->users = 1;
+  place->gate = &gate;
+  if (others == 0) only_gate_ = &gate;
+  set(kNotOneGate, others != 0);
+}
+
+void CompletionQueue::detach(Gate& gate) {
+  const Guard guard(lock_);
+  int left = 0;
+  for (Source* source = &sources_; source != nullptr; source = source->next) {
+    if (source->gate == &gate && --source->users == 0) source->gate = nullptr;
+    if (source->gate == nullptr) continue;
+    only_gate_ = source->gate.load();
+    ++left;
+  }
+  set(kNotOneGate, left != 1);
+}
+
+bool CompletionQueue::in_use() {
+  const Guard guard(lock_);
+  for (const Source* source = &sources_; source != nullptr; source = source->next) {
+    if (source->gate != nullptr) return true;
+  }
+  return false;
+}
+
+void CompletionQueue::release_doorbell() {
+  const Guard guard(lock_);
+  doorbell_.reset();
+}
+
+// Called with the gate locked, and unlocks it.
+int CompletionQueue::harvest_from(Gate& gate, int arrived, int count, ibv_wc* wc) {
+  Harvest harvest{.cq = this, .next = wc, .end = wc + count};
+  {
+    const Guard guard(gate.lock, std::adopt_lock);
+    gate.engine->absorb(arrived, harvest);
+  }
+  const auto taken = static_cast<int>(harvest.next - wc);
+  if ((flags_.load(std::memory_order_relaxed) & kQueued) == 0) return taken;
+  return taken + take_queued(count - taken, harvest.next);
+}
+
+int CompletionQueue::after_vendor(int found, int count, ibv_wc* wc) {
+  if (found < 0) return found;
+  const int kept = sift(found, wc);
+  if (kept == count) {
+    set(kOwed, true);
+    return kept;
+  }
+  // A doorbell's completion took a place that one behind it could have had.
+  if (found == count) return kept + std::max(0, poll_generally(count - kept, wc + kept));
+  return kept + poll_emulated(count - kept, wc + kept);
+}
+
+int CompletionQueue::poll_generally(int count, ibv_wc* wc) {
+  const bool owed = (flags_.load(std::memory_order_relaxed) & kOwed) != 0;
+  int found = 0;
+  if (owed) {
+    set(kOwed, false);
+    found = poll_emulated(count, wc);
+    if (found == count) return found;
+  }
+  const int real = poll_vendor(count - found, wc + found);
+  if (real < 0) return found != 0 ? found : real;
+  found += real;
+  if (found == count) {
+    set(kOwed, true);
+  } else if (!owed) {
+    found += poll_emulated(count - found, wc + found);
+  }
+  return found;
+}
+
+int CompletionQueue::poll_vendor(int count, ibv_wc* wc) {
+  int kept = 0;
+  for (;;) {
+    const int asked = count - kept;
+    const int found = vendor_poll_(cq_, asked, wc + kept);
+    if (found <= 0) return kept != 0 ? kept : found;
+    kept += sift(found, wc + kept);
+    if (found < asked || kept == count) return kept;
+  }
+}
+
+int CompletionQueue::poll_emulated(int count, ibv_wc* wc) {
+  Harvest harvest{.cq = this, .next = wc + take_queued(count, wc), .end = wc + count};
+  if (harvest.next == harvest.end) return count;
+  for_each_engine([&](Gate& gate) {
+    gate.polled = true;
+    const int arrived = gate.poll(gate.lane, Gate::kBatch, gate.batch.data());
+    if ((arrived | gate.chores) != 0) gate.engine->absorb(arrived, harvest);
+  });
+  const auto taken = static_cast<int>(harvest.next - wc);
+  return taken + take_queued(count - taken, harvest.next);
+}
+
+int CompletionQueue::take_queued(int count, ibv_wc* wc) {
+  if (count <= 0 || (flags_.load(std::memory_order_relaxed) & kQueued) == 0) return 0;
+  const Guard guard(lock_);
+  const size_t taken = std::min<size_t>(count, queued_);
+  for (size_t i = 0; i < taken; ++i) {
+    wc[i] = ring_[head_];
+    if (++head_ == ring_.size()) head_ = 0;
+  }
+  queued_ -= taken;
+  if (queued_ == 0) set(kQueued, false);
+  return static_cast<int>(taken);
+}
+
+int CompletionQueue::sift(int count, ibv_wc* wc) {
+  int kept = 0;
+  for (int i = 0; i < count; ++i) {
+    const bool ordinary =
+        wc[i].status == IBV_WC_SUCCESS && wc[i].wr_id != reinterpret_cast<uintptr_t>(this);
+    const auto qp_num_of = [](void* source) { return static_cast<ibv_wc*>(source)->qp_num; };
+    if (!ordinary && !inspect(wc[i].wr_id, wc[i].status, qp_num_of, &wc[i])) continue;
+    if (kept != i) wc[kept] = wc[i];
+    ++kept;
+  }
+  return kept;
+}
+
+bool CompletionQueue::inspect(uint64_t wr_id, ibv_wc_status status, uint32_t (*qp_num_of)(void*),
+                              void* source) {
+  // The address of this object is a wr_id that no program has a reason to use.
+  if (wr_id == reinterpret_cast<uintptr_t>(this)) {
+    const Guard guard(lock_);
+    if (rings_ != 0) {
+      --rings_;
+      return false;
+    }
+  }
+  if (status != IBV_WC_SUCCESS) {
+    const uint32_t qp_num = qp_num_of(source);
+    for_each_engine([qp_num](Gate& gate) { gate.engine->note_failure(qp_num); });
+  }
+  return true;
+}
+
+void CompletionQueue::push(const ibv_wc& wc, Solicited solicited) {
+  const Guard guard(lock_);
+  if (queued_ == ring_.size()) [[unlikely]] {
+    if (!std::exchange(overrun_, true)) host_.events->raise(IBV_EVENT_CQ_ERR, cq_);
+    return;
+  }
+  const size_t tail = head_ + queued_;
+  ring_[tail < ring_.size() ? tail : tail - ring_.size()] = wc;
+  if (queued_++ == 0) set(kQueued, true);
+  if (arming_ == Arming::none) return;
+  if (arming_ == Arming::all || solicited == Solicited::yes || wc.status != IBV_WC_SUCCESS) {
+    ring();
+  } else if (solicited == Solicited::unknown) {
+    unsure_ = true;
+  }
+}
+
+Arming CompletionQueue::arming() const { return arming_.load(std::memory_order_relaxed); }
+
+void CompletionQueue::announce_unsure() {
+  if (arming() != Arming::solicited) return;
+  const Guard guard(lock_);
+  if (unsure_) ring();
+}
+
+int CompletionQueue::arm(bool solicited_only) {
+  if (cq_->channel == nullptr) return host_.device.ops.req_notify_cq(cq_, solicited_only ? 1 : 0);
+  // What has arrived by now raises no event, as on hardware.
+  for_each_engine([](Gate& gate) { gate.engine->progress(); });
+  {
+    const Guard guard(lock_);
+    if (const int error = host_.device.ops.req_notify_cq(cq_, solicited_only ? 1 : 0)) return error;
+    // An arming for any completion outranks this one until an event has used it up.
+    const bool spent = fired_.exchange(false, std::memory_order_relaxed) || arming_assumed_;
+    arming_ =
+        !solicited_only || (arming_ == Arming::all && !spent) ? Arming::all : Arming::solicited;
+    arming_assumed_ = false;
+    set(kArmed, true);
+  }
+  for_each_engine([this](Gate& gate) { gate.engine->expect_sleep(*this); });
+  return 0;
+}
+
+void CompletionQueue::ensure_doorbell() {
+  if (doorbell_) return;
+  try {
+    doorbell_ = std::make_unique<Doorbell>(host_.device, cq_);
+  } catch (const std::exception& error) {
+    log(LogLevel::info, "%s: no loopback path for completion events yet: %s", host_.device.name(),
+        error.what());
+  }
+}
+
+// The vendor's CQ decides whether an event follows, so ringing once too often does no harm.
+void CompletionQueue::ring() {
+  const NoCancel no_cancel;
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    ensure_doorbell();
+    ++rings_;
+    if (doorbell_ && doorbell_->ring(reinterpret_cast<uintptr_t>(this))) {
+      arming_ = Arming::none;
+      unsure_ = false;
+      set(kArmed, false);
+      return;
+    }
+    --rings_;
+    doorbell_.reset();
+  }
+  if (!arming_assumed_ && !std::exchange(doorbell_warned_, true)) {
+    log(LogLevel::error,
+        "%s: cannot raise a completion event: the device does not connect to itself. It needs an "
+        "active port with an address",
+        host_.device.name());
+  }
+}
+
+int CompletionQueue::resize(int entries) {
+  const Guard guard(lock_);
+  if (entries < 0 || static_cast<size_t>(entries) < queued_) return EINVAL;
+  if (const int error = host_.device.ops.resize_cq(cq_, entries)) return error;
+  std::ranges::rotate(ring_, ring_.begin() + static_cast<ptrdiff_t>(head_));
+  head_ = 0;
+  ring_.resize(std::max<size_t>(queued_, cq_->cqe + 1));
+  return 0;
+}
+
+}  // namespace verbshim

@@ -1,0 +1,150 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "emul/host.h"
+
+namespace verbshim {
+
+class CompletionQueue;
+class Doorbell;
+
+enum class Arming : uint8_t { none, solicited, all };
+enum class Solicited : uint8_t { no, unknown, yes };
+
+// The part of a poller's array that is still free. Engines write straight into it when they can.
+struct Harvest {
+  const CompletionQueue* cq = nullptr;
+  ibv_wc* next = nullptr;
+  ibv_wc* end = nullptr;
+};
+
+// Hardware fills in nothing else when a request fails.
+inline ibv_wc failed_completion(uint64_t wr_id, ibv_wc_status status, uint32_t qp_num) {
+  ibv_wc wc{};
+  wc.wr_id = wr_id;
+  wc.status = status;
+  wc.qp_num = qp_num;
+  return wc;
+}
+
+// The software queue beside one of the program's CQs, which itself stays the vendor's.
+class CompletionQueue {
+ public:
+  // The doorbell's completions need room in the vendor's CQ from its creation.
+  static int with_spare(const Device& device, int entries) {
+    constexpr int kSpare = 4;
+    return entries > 0 && entries <= device.limits().max_cqe - kSpare ? entries + kSpare : entries;
+  }
+
+  CompletionQueue(Host& host, ibv_cq* cq);
+  ~CompletionQueue();
+  CompletionQueue(const CompletionQueue&) = delete;
+  CompletionQueue& operator=(const CompletionQueue&) = delete;
+
+  [[nodiscard]] ibv_cq* cq() const { return cq_; }
+
+  // For the program.
+
+  inline int poll(int count, ibv_wc* wc);
+  // Only the software side, for pollers that read the vendor's side themselves.
+  int poll_emulated(int count, ibv_wc* wc);
+  // Looks at a completion of the vendor's. Returns false for one that the program must not see.
+  bool inspect(uint64_t wr_id, ibv_wc_status status, uint32_t (*qp_num_of)(void*), void* source);
+  int arm(bool solicited_only);
+  void note_event() { fired_.store(true, std::memory_order_relaxed); }
+  int resize(int entries);
+  [[nodiscard]] bool in_use();
+  // Lets go of the vendor's CQ so that it can be destroyed.
+  void release_doorbell();
+
+  // For engines, under their lock.
+
+  // Whether a completion may go straight to the poller's array, with no event due and no older one.
+  [[nodiscard]] bool takes_directly(const Harvest& harvest) const {
+    return harvest.cq == this && harvest.next != harvest.end &&
+           (flags_.load(std::memory_order_relaxed) & (kQueued | kArmed)) == 0;
+  }
+  void push(const ibv_wc& wc, Solicited solicited);
+  void emit(Harvest& harvest, const ibv_wc& wc, Solicited solicited) {
+    if (takes_directly(harvest)) [[likely]] {
+      *harvest.next++ = wc;
+    } else {
+      push(wc, solicited);
+    }
+  }
+  [[nodiscard]] Arming arming() const;
+  // Raises the event if a completion that may have been solicited came since the arming.
+  void announce_unsure();
+
+  // For Engine, without its lock.
+  void attach(Gate& gate, bool fills);
+  void detach(Gate& gate);
+
+ private:
+  // Any flag sends poll() down the long way.
+  enum Flag : uint32_t {
+    kQueued = 1 << 0,
+    kArmed = 1 << 1,
+    kOwed = 1 << 2,        // The vendor's side filled the last poll, so the other goes first.
+    kNotOneGate = 1 << 3,  // The CQ is attached to no engine, or to several.
+  };
+
+  // A place in a list that only grows, so that pollers walk it with no lock.
+  struct Source {
+    std::atomic<Gate*> gate{nullptr};
+    std::atomic<Source*> next{nullptr};
+    unsigned users = 0;
+  };
+
+  template <typename Visit>
+  void for_each_engine(Visit visit);
+  int poll_generally(int count, ibv_wc* wc);
+  int poll_vendor(int count, ibv_wc* wc);
+  int after_vendor(int found, int count, ibv_wc* wc);
+  int harvest_from(Gate& gate, int arrived, int count, ibv_wc* wc);
+  int take_queued(int count, ibv_wc* wc);
+  int sift(int count, ibv_wc* wc);
+  void set(Flag flag, bool on);
+  void ring();
+  void ensure_doorbell();
+
+  std::atomic<uint32_t> flags_{kNotOneGate};
+  std::atomic<Gate*> only_gate_{nullptr};  // Meaningful unless kNotOneGate is set.
+  int (*const vendor_poll_)(ibv_cq*, int, ibv_wc*);
+  ibv_cq* const cq_;
+  Host& host_;
+  std::atomic<bool> fired_{false};
+
+  Lock lock_;  // Guards everything below. Taken after an engine's lock.
+  Source sources_;
+  std::vector<ibv_wc> ring_;
+  size_t head_ = 0;
+  size_t queued_ = 0;
+  bool overrun_ = false;
+  std::atomic<Arming> arming_{Arming::none};  // Also read without the lock.
+  bool arming_assumed_ = false;
+  bool unsure_ = false;
+  std::unique_ptr<Doorbell> doorbell_;
+  unsigned rings_ = 0;
+  bool doorbell_warned_ = false;
+};
+
+inline int CompletionQueue::poll(int count, ibv_wc* wc) {
+  if (flags_.load(std::memory_order_acquire) != 0) [[unlikely]] {
+    return poll_generally(count, wc);
+  }
+  const int found = vendor_poll_(cq_, count, wc);
+  if (found != 0) return after_vendor(found, count, wc);
+  Gate& gate = *only_gate_.load(std::memory_order_relaxed);
+  gate.lock.lock();
+  gate.polled = true;
+  const int arrived = gate.poll(gate.lane, Gate::kBatch, gate.batch.data());
+  if ((arrived | gate.chores) != 0) return harvest_from(gate, arrived, count, wc);
+  gate.lock.unlock();
+  return 0;
+}
+
+}  // namespace verbshim

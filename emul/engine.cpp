@@ -1,0 +1,180 @@
+#include "emul/engine.h"
+
+#include <poll.h>
+
+#include <algorithm>
+
+namespace verbshim {
+namespace {
+
+using namespace std::chrono_literals;
+
+// While the program polls, the thread only looks in, ever less often, to see whether it still does.
+constexpr auto kFirstTick = 1ms;
+constexpr auto kLongestTick = 8ms;
+// Lanes that wait for solicited messages say nothing of the others, which must land all the same.
+constexpr auto kLongestDeafTick = 128ms;
+constexpr int kEventWaitMs = 200;
+
+}  // namespace
+
+Engine::Engine(Host& host)
+    : host_(host),
+      gate_(host.gates.take()),
+      counters_(host.counters.acquire(host.device.name())),
+      tick_(kFirstTick) {}
+
+Engine::~Engine() {
+  stop();
+  host_.counters.release(counters_);
+  gate_.taken = false;
+}
+
+void Engine::stop() {
+  if (std::exchange(stopped_, true)) return;
+  if (channel_) reactor_->unwatch(channel_->fd);
+  if (reactor_ != nullptr) reactor_->remove(*this);
+  const Guard guard(gate_.lock);
+  gate_.engine = nullptr;
+  gate_.poll = Gate::poll_nothing;
+  gate_.lane = nullptr;
+  gate_.chores = 0;
+}
+
+void Engine::start() {
+  const Guard guard(starting_);
+  if (channel_) return;
+  Owned<ibv_comp_channel> channel = host_.device.create_channel();
+  if (reactor_ == nullptr) {
+    Reactor& reactor = Reactor::instance();
+    reactor.add(*this);
+    reactor_ = &reactor;
+  }
+  reactor_->watch(*this, channel->fd);
+  const Guard engine_guard(gate_.lock);
+  channel_ = std::move(channel);
+  gate_.engine = this;
+}
+
+size_t Engine::add_lane(int entries) {
+  lanes_.push_back({.cq = host_.device.create_cq(entries, channel_.get()), .room = entries});
+  gate_.lane = lanes_.front().cq.get();
+  gate_.poll = host_.device.ops.poll_cq;
+  wake_background();
+  return lanes_.size() - 1;
+}
+
+void Engine::attach(CompletionQueue& cq, bool fills) {
+  cq.attach(gate_, fills);
+  if (!fills) return;
+  const Guard guard(gate_.lock);
+  auto found = std::ranges::find(filled_, &cq, &Filled::cq);
+  if (found == filled_.end()) found = filled_.insert(found, {&cq, 0});
+  ++found->users;
+  if (reactor_ != nullptr && cq.arming() != Arming::none) wake_background();
+}
+
+void Engine::detach(CompletionQueue& cq, bool fills) {
+  if (fills) {
+    const Guard guard(gate_.lock);
+    const auto found = std::ranges::find(filled_, &cq, &Filled::cq);
+    if (--found->users == 0) filled_.erase(found);
+  }
+  cq.detach(gate_);
+}
+
+void Engine::progress() {
+  Harvest nobody;
+  absorb(gate_.poll(gate_.lane, Gate::kBatch, gate_.batch.data()), nobody);
+}
+
+Arming Engine::wanted() const {
+  Arming widest = Arming::none;
+  for (const Filled& filled : filled_) widest = std::max(widest, filled.cq->arming());
+  return widest;
+}
+
+// Returns whether a lane fired.
+bool Engine::take_events() {
+  bool fired = false;
+  ibv_cq* cq = nullptr;
+  void* context = nullptr;
+  const bool any_armed =
+      std::ranges::any_of(lanes_, [](const Lane& lane) { return lane.armed != Arming::none; });
+  while (any_armed && ibv_get_cq_event(channel_.get(), &cq, &context) == 0) {
+    ibv_ack_cq_events(cq, 1);
+    for (Lane& lane : lanes_) {
+      if (lane.cq.get() == cq) lane.armed = Arming::none;
+    }
+    fired = true;
+  }
+  return fired;
+}
+
+void Engine::await_event() {
+  pollfd readable{.fd = channel_->fd, .events = POLLIN, .revents = 0};
+  poll(&readable, 1, kEventWaitMs);
+  take_events();
+}
+
+void Engine::announce_unsure() {
+  for (const Filled& filled : filled_) filled.cq->announce_unsure();
+}
+
+// Returns whether any new completion will wake the thread.
+bool Engine::arm_lanes() {
+  const Arming arming =
+      serves_solicited_ && wanted() != Arming::all ? Arming::solicited : Arming::all;
+  bool hears_all = true;
+  for (Lane& lane : lanes_) {
+    if (lane.armed < arming &&
+        host_.device.ops.req_notify_cq(lane.cq.get(), arming == Arming::solicited ? 1 : 0) == 0) {
+      lane.armed = arming;
+    }
+    hears_all = hears_all && lane.armed == Arming::all;
+  }
+  return hears_all;
+}
+
+void Engine::expect_sleep(const CompletionQueue& cq) {
+  if (std::ranges::none_of(filled_, [&](const Filled& filled) { return filled.cq == &cq; })) return;
+  const NoCancel no_cancel;
+  if (solicited_is_hidden() && wanted() == Arming::solicited) {
+    serves_solicited_ = true;
+    // A lane cannot go from any completion back to solicited ones until it has fired.
+    for (Lane& lane : lanes_) {
+      if (lane.armed == Arming::all) spend_arming(lane);
+    }
+  }
+  const bool unsure =
+      std::ranges::any_of(lanes_, [](const Lane& lane) { return lane.armed == Arming::none; });
+  if (!arm_lanes()) wake_background();
+  progress();
+  // What came while a lane was not armed may have been solicited.
+  if (unsure) announce_unsure();
+}
+
+Time Engine::on_wake(Time now) {
+  const Guard guard(gate_.lock);
+  const uint64_t received_before = counters_.messages_received.get();
+  const bool fired = take_events();
+  progress();
+  Time next = housekeep(now);
+
+  if (std::exchange(gate_.polled, false) && wanted() == Arming::none) {
+    tick_ = std::min<Clock::duration>(2 * tick_, kLongestTick);
+    return std::min(next, now + tick_);
+  }
+  if (fired) announce_unsure();
+  const bool hears_all = arm_lanes();
+  progress();
+  if (fired) announce_unsure();
+  if (hears_all || counters_.messages_received.get() != received_before) {
+    tick_ = kFirstTick;
+  } else {
+    tick_ = std::min<Clock::duration>(2 * tick_, kLongestDeafTick);
+  }
+  return hears_all ? next : std::min(next, now + tick_);
+}
+
+}  // namespace verbshim

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <array>
+#include <atomic>
+#include <utility>
+
+#include "emul/lock.h"
+
+namespace verbshim {
+
+class Engine;
+
+// An engine's lock and all that an empty poll touches. Gates are reused and outlive their engines,
+// so a poller needs no second lock to keep one alive: at worst it drives some other engine.
+struct alignas(64) Gate {
+  static constexpr int kBatch = 16;
+  static int poll_nothing(ibv_cq* /*cq*/, int /*count*/, ibv_wc* /*wc*/) { return 0; }
+
+  Lock lock;  // Guards the fields below and all of the engine.
+  bool polled = false;
+  int chores = 0;  // Not zero if the engine has work even with no new completion.
+  int (*poll)(ibv_cq*, int, ibv_wc*) = poll_nothing;
+  ibv_cq* lane = nullptr;
+  Engine* engine = nullptr;
+  std::array<ibv_wc, kBatch> batch{};
+
+  std::atomic<bool> taken{true};
+  Gate* next = nullptr;  // Fixed once the gate is published.
+};
+
+// All gates of a context. The list only grows, so walking it needs no lock.
+class Gates {
+ public:
+  Gates() = default;
+  Gates(const Gates&) = delete;
+  Gates& operator=(const Gates&) = delete;
+  ~Gates() {
+    for (Gate* gate = first_.load(); gate != nullptr;) delete std::exchange(gate, gate->next);
+  }
+
+  Gate& take() {
+    for (Gate* gate = first_.load(); gate != nullptr; gate = gate->next) {
+      if (!gate->taken.exchange(true)) return *gate;
+    }
+    auto* gate = new Gate;
+    gate->next = first_.load();
+    while (!first_.compare_exchange_weak(gate->next, gate)) {
+    }
+    return *gate;
+  }
+
+  // Returns once every engine has left whatever it was doing at the call. Engines read shared
+  // tables only under their lock, so what was unlinked before may then be freed.
+  void quiesce() const {
+    quiesce([](Gate& /*gate*/) {});
+  }
+  template <typename Visit>
+  void quiesce(Visit visit_engine) const {
+    for (Gate* gate = first_.load(); gate != nullptr; gate = gate->next) {
+      const Guard guard(gate->lock);
+      if (gate->engine != nullptr) visit_engine(*gate);
+    }
+  }
+
+ private:
+  std::atomic<Gate*> first_{nullptr};
+};
+
+}  // namespace verbshim

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+namespace verbshim {
+
+// A mutex whose uncontended path is inline. pthread's costs a third of an empty poll's budget.
+class Lock {
+ public:
+  void lock() noexcept {
+    int expected = kFree;
+    if (!state_.compare_exchange_strong(expected, kHeld, std::memory_order_acquire)) [[unlikely]] {
+      wait();
+    }
+  }
+
+  void unlock() noexcept {
+    if (state_.fetch_sub(1, std::memory_order_release) != kHeld) [[unlikely]] {
+      wake();
+    }
+  }
+
+ private:
+  static constexpr int kFree = 0;
+  static constexpr int kHeld = 1;
+  static constexpr int kContended = 2;
+
+  [[gnu::cold]] void wait() noexcept;
+  [[gnu::cold]] void wake() noexcept;
+
+  std::atomic<int> state_{kFree};
+};
+
+using Guard = std::lock_guard<Lock>;
+
+// Guards the few process-wide registries. It is a leaf, and is held across fork() so that a child
+// can open devices of its own.
+Lock& process_lock();
+
+// Grows by one in the child at each fork(). Objects made under another value are the parent's.
+unsigned fork_generation();
+
+}  // namespace verbshim

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <atomic>
+#include <cstddef>
+
+#include "emul/lookup_table.h"
+
+namespace verbshim {
+
+// What hardware knows about an lkey.
+struct Region {
+  enum class Kind : uint8_t {
+    host,       // The CPU reaches it at `base`.
+    device,     // Only the device reaches it: dma-buf, device memory, another process's.
+    unbounded,  // The same, and its range is unknown or unlimited.
+  };
+
+  uint32_t key;  // The lkey.
+  uint32_t pd;   // A handle, which a parent domain shares with its protection domain.
+  uint64_t iova;
+  uint64_t length;
+  std::byte* base;
+  const ibv_mr* mr;
+  Kind kind;
+  bool writable;
+
+  [[nodiscard]] bool covers(const ibv_sge& sge, uint32_t bytes) const {
+    const uint64_t offset = sge.addr - iova;
+    return offset <= length && bytes <= length - offset;
+  }
+};
+
+// The program's memory regions.
+class Regions {
+ public:
+  explicit Regions(const Gates& readers) : table_(readers) {}
+
+  void add(const Region& region) {
+    if (region.kind != Region::Kind::host) any_unreachable_ = true;
+    table_.insert(region);
+  }
+  // After this no engine touches the memory. The lkey alone may name a successor already.
+  void remove(uint32_t lkey, const ibv_mr* mr) {
+    table_.erase(lkey, [mr](const Region& region) { return region.mr == mr; });
+  }
+  bool copy(uint32_t lkey, Region& out) { return table_.copy(lkey, out); }
+
+  // The rest is for engines, under their lock.
+
+  // Where the first `bytes` of an SGE are, or null if the CPU may not touch them.
+  template <bool kWriting>
+  [[nodiscard]] std::byte* locate(const ibv_sge& sge, uint32_t bytes, uint32_t pd) const {
+    const Region* region = table_.find(sge.lkey);
+    if (region == nullptr || region->pd != pd || region->kind != Region::Kind::host ||
+        (kWriting && !region->writable) || !region->covers(sge, bytes)) [[unlikely]] {
+      return nullptr;
+    }
+    return reinterpret_cast<std::byte*>(reinterpret_cast<uintptr_t>(region->base) + sge.addr -
+                                        region->iova);
+  }
+
+  // Whether the device would accept the first `bytes` of an SGE.
+  [[nodiscard]] bool admits(const ibv_sge& sge, uint32_t bytes, uint32_t pd, bool writing) const {
+    const Region* region = table_.find(sge.lkey);
+    if (region == nullptr || region->pd != pd) return false;
+    return region->kind == Region::Kind::unbounded ||
+           ((!writing || region->writable) && region->covers(sge, bytes));
+  }
+
+  [[nodiscard]] bool any_unreachable() const {
+    return any_unreachable_.load(std::memory_order_relaxed);
+  }
+
+  [[nodiscard]] bool unreachable(const ibv_sge* sges, uint32_t count) const {
+    if (!any_unreachable()) return false;
+    for (uint32_t i = 0; i < count; ++i) {
+      const Region* region = table_.find(sges[i].lkey);
+      if (region != nullptr && region->kind != Region::Kind::host) return true;
+    }
+    return false;
+  }
+
+ private:
+  LookupTable<Region> table_;
+  std::atomic<bool> any_unreachable_{false};
+};
+
+}  // namespace verbshim

@@ -1,0 +1,319 @@
+// How messages reach the program's receives, from members and from the pool.
+#include <algorithm>
+
+#include "emul/log.h"
+#include "emul/srq/receive_queue.h"
+
+namespace verbshim {
+namespace {
+
+// A flood must not keep one poll, or the background thread, here for ever.
+constexpr int kMostBatchesInAPass = 64;
+
+Slot* slot_of(const ibv_wc& wc) { return reinterpret_cast<Slot*>(wc.wr_id); }
+
+// Devices differ in how they report a message longer than its buffer.
+bool means_too_long(ibv_wc_status status) {
+  return status == IBV_WC_LOC_LEN_ERR || status == IBV_WC_LOC_QP_OP_ERR ||
+         status == IBV_WC_REM_INV_REQ_ERR;
+}
+
+}  // namespace
+
+void ReceiveQueue::absorb(int count, Harvest& harvest) {
+  if (count == 1 && gate_.chores == 0) [[likely]] {
+    absorb_one(gate_.batch[0], harvest);
+  } else {
+    drain_lanes(count, harvest);
+  }
+}
+
+void ReceiveQueue::drain_lanes(int count, Harvest& harvest) {
+  ++pass_;
+  const auto poll = [this](const Lane& lane) {
+    return gate_.poll(lane.cq.get(), Gate::kBatch, gate_.batch.data());
+  };
+  for (size_t lane = 0; lane < lanes_.size(); ++lane) {
+    if (lane != 0) count = poll(lanes_[lane]);
+    for (int batches = 1; count > 0; ++batches) {
+      measure_bursts(count);
+      for (int i = 0; i < count; ++i) absorb_one(gate_.batch[i], harvest);
+      if (count < Gate::kBatch) break;
+      // An armed lane does not fire for what it holds already, so somebody must come back.
+      if (batches == kMostBatchesInAPass && !draining_all_) {
+        wake_background();
+        break;
+      }
+      count = poll(lanes_[lane]);
+    }
+  }
+  if (!hungry_.empty() && std::exchange(deepened_, false)) restock_hungry();
+}
+
+void ReceiveQueue::drain() {
+  draining_all_ = true;
+  progress();
+  draining_all_ = false;
+}
+
+void ReceiveQueue::measure_bursts(int count) {
+  for (int i = 0; i < count; ++i) {
+    const Slot* slot = slot_of(gate_.batch[i]);
+    if (slot == nullptr) continue;
+    Member& member = *slot->member;
+    if (std::exchange(member.pass, pass_) != pass_) member.burst = 0;
+    if (4 * ++member.burst > 3 * member.depth) deepen(member);
+  }
+}
+
+[[gnu::always_inline]] inline void ReceiveQueue::absorb_one(ibv_wc& wc, Harvest& harvest) {
+  Slot* slot = slot_of(wc);
+  if (slot == nullptr) return;  // From spend_arming().
+  Member& member = *slot->member;
+  const uint32_t length = wc.byte_len;
+  if (wc.status != IBV_WC_SUCCESS || wc.opcode != IBV_WC_RECV ||
+      slot->sge.length != member.usual_size || entries_.empty()) [[unlikely]] {
+    return absorb_unusual(*slot, wc, harvest);
+  }
+  const Receive& entry = entries_.front();
+  std::byte* to = entry.sge_count == 1 && length <= entry.length
+                      ? host_.regions.locate<true>(entry.sges()[0], length, pd_handle_)
+                      : nullptr;
+  if (to == nullptr) [[unlikely]] {
+    return absorb_unusual(*slot, wc, harvest);
+  }
+  counters_.messages_received.add();
+  counters_.bytes_copied.add(length);
+  wc.wr_id = entry.wr_id;
+  memcpy(to, slot->data(), length);
+  consume();
+  member.cq->emit(harvest, wc, Solicited::unknown);
+
+  // The one compare also catches a member that had no other receive left.
+  ibv_recv_wr* bad = nullptr;
+  if (uint64_t{member.posted} - 2 < stock_limit(member) - 1 && !entries_.empty() &&
+      post_recv_(member.qp, &slot->wr, &bad) == 0) [[likely]] {
+    return;
+  }
+  if (--member.posted == 0) deepen(member);
+  recycle(*slot);
+}
+
+void ReceiveQueue::absorb_unusual(Slot& slot, const ibv_wc& wc, Harvest& harvest) {
+  Member& member = *slot.member;
+  --member.posted;
+  if (wc.status != IBV_WC_SUCCESS) return absorb_error(slot, wc, harvest);
+  if (member.posted == 0) deepen(member);
+
+  if (member.rejecting) {
+    // Dropped.
+  } else if (slot.loan) {
+    settle_loan(slot, wc, harvest);
+  } else if (!entries_.empty()) {
+    complete(slot, wc, Solicited::unknown, harvest);
+  } else {
+    counters_.srq_empty.add();
+    if (!member.lossy()) {
+      // Its sender has been acknowledged, so it waits where hardware would have made it retry.
+      slot.arrival = wc;
+      waiting_.push_back(slot);
+      hungry_.push_back(member);
+      return;
+    }
+  }
+  recycle(slot);
+}
+
+void ReceiveQueue::settle_loan(Slot& slot, ibv_wc wc, Harvest& harvest) {
+  if (!std::exchange(slot.loan_open, false)) return;
+  wc.wr_id = slot.loan->receive.wr_id;
+  --slot.member->loans;
+  entries_.settle();
+  update_triggers();
+  check_limit();
+  counters_.messages_received.add();
+  slot.member->cq->emit(harvest, wc, Solicited::unknown);
+}
+
+void ReceiveQueue::absorb_error(Slot& slot, const ibv_wc& wc, Harvest& harvest) {
+  Member& member = *slot.member;
+  if (wc.status == IBV_WC_WR_FLUSH_ERR || member.rejecting) {
+    // Hardware flushes nothing from an SRQ.
+  } else if (slot.loan) {
+    settle_loan(slot, wc, harvest);
+  } else {
+    const bool too_long = means_too_long(wc.status);
+    if (too_long && (entries_.empty() || entries_.front().length > slot.sge.length)) {
+      log(LogLevel::error,
+          "%s: queue pair %u failed: a message did not fit the %u bytes that were staged before "
+          "the SRQ's buffers grew; set srq_min_buffer to the largest buffer that the program posts",
+          host_.device.name(), wc.qp_num, slot.sge.length);
+    }
+    if (!entries_.empty()) {
+      const ibv_wc failure = failed_completion(
+          entries_.front().wr_id, too_long ? IBV_WC_LOC_LEN_ERR : wc.status, wc.qp_num);
+      consume();
+      member.cq->emit(harvest, failure, Solicited::yes);
+    }
+  }
+  if (member.type == IBV_QPT_UD && wc.status != IBV_WC_WR_FLUSH_ERR) return recycle(slot);
+  fail_member(member);
+  release(slot);
+}
+
+void ReceiveQueue::complete(Slot& slot, ibv_wc wc, Solicited solicited, Harvest& harvest) {
+  Member& member = *slot.member;
+  const Receive& entry = entries_.front();
+  ibv_wc_status status = IBV_WC_SUCCESS;
+  // An RDMA write with immediate takes an entry and leaves its buffer alone.
+  if (wc.opcode != IBV_WC_RECV_RDMA_WITH_IMM) {
+    const uint32_t skip = member.type == IBV_QPT_UD && (wc.wc_flags & IBV_WC_GRH) == 0
+                              ? std::min(kGrhBytes, wc.byte_len)
+                              : 0;
+    status =
+        scatter(host_.regions, pd_handle_, entry, skip, {slot.data() + skip, wc.byte_len - skip});
+    if (status == IBV_WC_SUCCESS) counters_.bytes_copied.add(wc.byte_len);
+  }
+  wc.wr_id = entry.wr_id;
+  counters_.messages_received.add();
+  consume();
+  if (status == IBV_WC_SUCCESS) return member.cq->emit(harvest, wc, solicited);
+
+  // A stranger's long datagram harms only the receive that it took.
+  const bool fatal =
+      member.shown != nullptr && (member.type != IBV_QPT_UD || status != IBV_WC_LOC_LEN_ERR);
+  if (fatal && member.state != Member::State::idle) {
+    move_to_error(member);
+  }
+  member.cq->emit(harvest, failed_completion(wc.wr_id, status, wc.qp_num), Solicited::yes);
+  if (!fatal) return;
+  member.rejecting = true;
+  fail_member(member);
+}
+
+void ReceiveQueue::serve_waiting() {
+  Harvest nobody;
+  while (!waiting_.empty() && !entries_.empty()) {
+    Slot& slot = waiting_.pop_front();
+    if (!slot.member->rejecting) complete(slot, slot.arrival, Solicited::yes, nobody);
+    recycle(slot);
+  }
+}
+
+void ReceiveQueue::spend_arming(Lane& lane) try {
+  // Flushing a receive needs no connection.
+  const Device& device = host_.device;
+  ibv_qp_cap cap{1, 1, 1, 1, 0};
+  const Owned<ibv_qp> qp = device.create_hidden_qp(pd_, lane.cq.get(), lane.cq.get(), cap);
+  ibv_recv_wr empty{};
+  ibv_recv_wr* bad = nullptr;
+  check(device.move_to_init(qp.get(), 1));
+  check(post_recv_(qp.get(), &empty, &bad));
+  check(device.move_to(qp.get(), IBV_QPS_ERR));
+  await_event();
+} catch (const std::exception& error) {
+  log(LogLevel::info, "%s: the next completion event may be unsolicited: %s", host_.device.name(),
+      error.what());
+}
+
+ReceiveQueue::Outcome ReceiveQueue::refuse(const Arrival& arrival, ibv_wc_status status,
+                                           Harvest& harvest) {
+  const ibv_wc failure = failed_completion(entries_.front().wr_id, status, arrival.wc.qp_num);
+  consume();
+  arrival.cq.emit(harvest, failure, Solicited::yes);
+  return status == IBV_WC_LOC_LEN_ERR ? Outcome::too_long : Outcome::bad_memory;
+}
+
+ReceiveQueue::Outcome ReceiveQueue::wait_for_entry(Engine& caller) {
+  counters_.srq_empty.add();
+  waiter_ = &caller.gate();
+  return Outcome::empty;
+}
+
+ReceiveQueue::Outcome ReceiveQueue::deliver(const Arrival& arrival,
+                                            std::span<const std::byte> payload, Engine& caller,
+                                            Harvest& harvest, uint32_t& left) {
+  const Guard guard(gate_.lock);
+  if (entries_.empty()) [[unlikely]] {
+    return wait_for_entry(caller);
+  }
+  const Receive& entry = entries_.front();
+  const uint32_t offset = arrival.grh != nullptr ? kGrhBytes : 0;
+  const auto length = static_cast<uint32_t>(offset + payload.size());
+  std::byte* to = entry.sge_count == 1 && length <= entry.length
+                      ? host_.regions.locate<true>(entry.sges()[0], length, pd_handle_)
+                      : nullptr;
+  if (to != nullptr) [[likely]] {
+    if (offset != 0) memcpy(to, arrival.grh, kGrhBytes);
+    memcpy(to + offset, payload.data(), payload.size());
+  } else if (length != 0) {
+    if (host_.regions.unreachable(entry.sges(), entry.sge_count)) return Outcome::out_of_reach;
+    ibv_wc_status status = scatter_list(host_.regions, pd_handle_, entry, offset, payload);
+    if (status == IBV_WC_SUCCESS) {
+      status = scatter_list(host_.regions, pd_handle_, entry, 0, {arrival.grh, offset});
+    }
+    if (status != IBV_WC_SUCCESS) return refuse(arrival, status, harvest);
+  }
+  arrival.wc.wr_id = entry.wr_id;
+  consume();
+  left = entries_.size();
+  arrival.cq.emit(harvest, arrival.wc, arrival.solicited);
+  return Outcome::done;
+}
+
+ReceiveQueue::Outcome ReceiveQueue::borrow(const Arrival& arrival, uint32_t length, Engine& caller,
+                                           Harvest& harvest, Loan& original, Loan& target) {
+  const Guard guard(gate_.lock);
+  if (entries_.empty()) return wait_for_entry(caller);
+  const Receive& entry = entries_.front();
+  const uint32_t header = arrival.grh != nullptr ? kGrhBytes : 0;
+  if (uint64_t{header} + length > entry.length) return refuse(arrival, IBV_WC_LOC_LEN_ERR, harvest);
+
+  target.receive = {.wr_id = entry.wr_id, .sge_count = 0, .length = length};
+  uint32_t skip = header;
+  for (const ibv_sge* sge = entry.sges(); length != 0; ++sge) {
+    if (skip >= sge->length) {
+      skip -= sge->length;
+      continue;
+    }
+    const ibv_sge part{sge->addr + skip, std::min(sge->length - skip, length), sge->lkey};
+    if (!host_.regions.admits(part, part.length, pd_handle_, true)) {
+      return refuse(arrival, IBV_WC_LOC_PROT_ERR, harvest);
+    }
+    target.sges[target.receive.sge_count++] = part;
+    length -= part.length;
+    skip = 0;
+  }
+  if (scatter_list(host_.regions, pd_handle_, entry, 0, {arrival.grh, header}) != IBV_WC_SUCCESS &&
+      !host_.regions.unreachable(entry.sges(), entry.sge_count)) {
+    return refuse(arrival, IBV_WC_LOC_PROT_ERR, harvest);
+  }
+  entries_.lend(original);
+  update_triggers();
+  return Outcome::done;
+}
+
+uint32_t ReceiveQueue::settle(const Arrival& arrival, Harvest& harvest) {
+  const Guard guard(gate_.lock);
+  entries_.settle();
+  update_triggers();
+  check_limit();
+  arrival.cq.emit(harvest, arrival.wc, arrival.solicited);
+  return entries_.size();
+}
+
+void ReceiveQueue::give_back(const Loan& original) {
+  const Guard guard(gate_.lock);
+  entries_.give_back(original);
+  update_triggers();
+  serve_waiting();
+  restock_hungry();
+}
+
+uint32_t ReceiveQueue::available(Engine& caller) {
+  const Guard guard(gate_.lock);
+  if (entries_.empty()) waiter_ = &caller.gate();
+  return entries_.size();
+}
+
+}  // namespace verbshim

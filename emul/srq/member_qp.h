@@ -1,0 +1,27 @@
+#pragma once
+
+#include "emul/queue_pair.h"
+#include "emul/srq/shared_queue.h"
+#include "emul/srq/staged_qp.h"
+
+namespace verbshim {
+
+// An RC, UC or UD queue pair on an emulated SRQ. Its sends go straight to the device.
+class MemberQp final : public QueuePair {
+ public:
+  MemberQp(SharedQueue& srq, CompletionQueue& send_cq, CompletionQueue& recv_cq,
+           ibv_qp_init_attr_ex& attr);
+
+  void modify(ibv_qp_attr& attr, int mask) override { staged_.modify(attr, mask); }
+  void query(ibv_qp_attr& attr, int mask, ibv_qp_init_attr& init) override;
+  void close() override { staged_.close(); }
+  ibv_qp* real() override { return staged_.get(); }
+  void note_fatal() override { staged_.note_fatal(); }
+
+ private:
+  SharedQueue::Use srq_;
+  CqUse sends_;  // A failed send is how a member with nothing staged is seen to fail.
+  StagedQp staged_;
+};
+
+}  // namespace verbshim

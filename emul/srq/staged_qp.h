@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+
+#include "emul/srq/receive_queue.h"
+
+namespace verbshim {
+
+// A real queue pair whose receives come from a receive queue.
+class StagedQp {
+ public:
+  // `attr` is the program's, and gets the send capabilities that the device granted. `proxy` is
+  // what the device's events will name; `announces` is whether it gets LAST_WQE_REACHED.
+  StagedQp(ReceiveQueue& queue, CompletionQueue& recv_cq, ibv_qp_init_attr_ex& attr, ibv_qp& proxy,
+           bool announces);
+  ~StagedQp();
+  StagedQp(const StagedQp&) = delete;
+  StagedQp& operator=(const StagedQp&) = delete;
+
+  [[nodiscard]] ibv_qp* get() const { return qp_.get(); }
+
+  void modify(const ibv_qp_attr& attr, int mask);
+  void limit_depth(uint32_t ceiling);
+  void note_fatal() { queue_.note_error(member_); }
+  void close();
+
+ private:
+  template <typename Step>
+  void while_paused(Step step);
+
+  ReceiveQueue& queue_;
+  const Device& device_;
+  ibv_qp& proxy_;
+  CqUse receives_;
+  Member member_;
+  Owned<ibv_qp> qp_;
+  uint32_t ceiling_ = UINT32_MAX;
+};
+
+}  // namespace verbshim

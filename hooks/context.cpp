@@ -1,0 +1,159 @@
+#include "hooks/context.h"
+
+#include "emul/log.h"
+#include "hooks/registry.h"
+
+namespace verbshim {
+namespace {
+
+// Stands in for an op that the vendor lacks, as libibverbs' own defaults do.
+template <typename Result, typename... Parameters>
+void default_to_unsupported(Result (*&op)(Parameters...)) {
+  op = [](Parameters...) -> Result {
+    if constexpr (std::is_pointer_v<Result>) {
+      errno = EOPNOTSUPP;
+      return nullptr;
+    } else if constexpr (!std::is_void_v<Result>) {
+      return EOPNOTSUPP;
+    }
+  };
+}
+
+DeviceOps unsupported_ops() {
+  DeviceOps ops;
+#define VERBSHIM_DEFAULT(name, result, parameters) default_to_unsupported(ops.name);
+  VERBSHIM_OPS(VERBSHIM_DEFAULT)
+#undef VERBSHIM_DEFAULT
+  ops.query_qp_data_in_order = [](ibv_qp*, ibv_wr_opcode, uint32_t) { return 0; };
+  return ops;
+}
+
+DeviceOps control_hooks() {
+  DeviceOps ops;
+  add_device_hooks(ops);
+  add_mr_hooks(ops);
+  add_cq_hooks(ops);
+  add_srq_hooks(ops);
+  add_qp_hooks(ops);
+  return ops;
+}
+
+DeviceOps data_hooks() {
+  DeviceOps ops;
+  add_cq_data_hooks(ops);
+  add_srq_data_hooks(ops);
+  add_qp_data_hooks(ops);
+  return ops;
+}
+
+bool emulates(Emulation setting, bool native) {
+  return setting == Emulation::always || (setting == Emulation::automatic && !native);
+}
+
+}  // namespace
+
+Context::Context(const Platform& provider, ibv_context* context, Options options)
+    : host(context, unsupported_ops(), std::move(options), provider.counters()),
+      platform(provider) {}
+
+Context::~Context() = default;
+
+void Context::set_ops(const DeviceOps& ops) {
+  ibv_context* context = host.device.context();
+  platform.set_ops(context, ops);
+  auto* const self = reinterpret_cast<void* (*)()>(this);
+  if (context->ops._compat_async_event != self) context->ops._compat_async_event = self;
+}
+
+void Context::adopt(const DeviceOps& vendor_ops) {
+#define VERBSHIM_ADOPT(name, result, parameters) \
+  if (vendor_ops.name != nullptr) host.device.ops.name = vendor_ops.name;
+  VERBSHIM_OPS(VERBSHIM_ADOPT)
+#undef VERBSHIM_ADOPT
+  set_ops(control_hooks());
+  if (emulating_) set_ops(data_hooks());
+}
+
+void Context::unhook() { platform.set_ops(host.device.context(), vendor()); }
+
+const Context::Features& Context::features() {
+  const Guard guard(setup_);
+  if (features_) return *features_;
+  host.device.query();
+  const ibv_device_attr& limits = host.device.limits();
+  const bool rd = host.options.rd != RdMode::off;
+  // Only an emulated SRQ can serve an RD queue pair, and nothing tells in advance which one will.
+  return features_.emplace(
+      Features{.srq = emulates(host.options.srq, limits.max_srq > 0 && !rd),
+               .xrc = emulates(host.options.xrc, (limits.device_cap_flags & IBV_DEVICE_XRC) != 0),
+               .rd = rd});
+}
+
+int Context::take_over_events(int real_fd) {
+  auto events = std::make_shared<AsyncEvents>(host.device, real_fd);
+  Registry::instance().set_events(host.device.context(), events);
+  host.events = std::move(events);
+  log(LogLevel::debug, "%s: hooked", host.device.name());
+  return host.events->shown_fd();
+}
+
+void Context::begin_emulating() {
+  const Guard guard(setup_);
+  if (emulating_) return;
+  // Only where an old kernel gave out the descriptor after the vendor had set its ops.
+  ibv_context* context = host.device.context();
+  if (!host.events) context->async_fd = take_over_events(context->async_fd);
+  set_ops(data_hooks());
+  emulating_ = true;
+}
+
+template <typename Object>
+void Context::keep_in(std::unordered_map<Object*, std::unique_ptr<Object>>& objects,
+                      std::unique_ptr<Object> object, const ibv_pd* pd) {
+  const Guard guard(objects_);
+  unsigned& users = pd_users_[pd];
+  Object* key = object.get();
+  objects[key] = std::move(object);
+  ++users;
+}
+
+template <typename Object>
+void Context::discard_from(std::unordered_map<Object*, std::unique_ptr<Object>>& objects,
+                           Object& object, const ibv_pd* pd) {
+  std::unique_lock guard(objects_);
+  auto node = objects.extract(&object);
+  guard.unlock();
+  node = {};
+  guard.lock();
+  if (--pd_users_[pd] == 0) pd_users_.erase(pd);
+}
+
+ibv_qp* Context::keep(std::unique_ptr<QueuePair> qp) {
+  ibv_qp* shown = &qp->proxy().qp;
+  keep_in(qps_, std::move(qp), shown->pd);
+  return shown;
+}
+
+ibv_srq* Context::keep(std::unique_ptr<SharedQueue> srq) {
+  ibv_srq* shown = srq->srq();
+  keep_in(srqs_, std::move(srq), shown->pd);
+  return shown;
+}
+
+void Context::discard(QueuePair& qp) { discard_from(qps_, qp, qp.proxy().qp.pd); }
+void Context::discard(SharedQueue& srq) { discard_from(srqs_, srq, srq.srq()->pd); }
+
+bool Context::uses(const ibv_pd* pd) {
+  const Guard guard(objects_);
+  const auto found = pd_users_.find(pd);
+  return found != pd_users_.end() && found->second != 0;
+}
+
+void Context::shut_down() {
+  if (host.events) host.events->stop_waiting_for_acknowledgements();
+  qps_.clear();
+  srqs_.clear();
+  cqs.clear();
+}
+
+}  // namespace verbshim

@@ -1,0 +1,68 @@
+// Hooks on the context as a whole, and on protection domains.
+#include <algorithm>
+
+#include "hooks/boundary.h"
+#include "hooks/context.h"
+
+namespace verbshim {
+namespace {
+
+// Each SRQ in use takes a CQ and a descriptor.
+constexpr int kMostSrqs = 65536;
+
+int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input,
+                    ibv_device_attr_ex* attr, size_t size) {
+  Context& state = Context::of(context);
+  if (const int error = state.vendor().query_device_ex(context, input, attr, size)) return error;
+  return returning_errno([&] {
+    const Context::Features& features = state.features();
+    ibv_device_attr& limits = attr->orig_attr;
+    if (features.srq) {
+      limits.max_srq = std::min(kMostSrqs, limits.max_cq / 2);
+      limits.max_srq_wr = static_cast<int>(ReceiveQueue::most_entries(state.host));
+      limits.max_srq_sge = kMaxReceiveSge;
+      limits.device_cap_flags |= IBV_DEVICE_SRQ_RESIZE;
+    }
+    if (size >= offsetof(ibv_device_attr_ex, tso_caps) && attr->device_cap_flags_ex != 0) {
+      attr->device_cap_flags_ex |= limits.device_cap_flags;
+    }
+  });
+}
+
+void async_event(ibv_context* context, ibv_async_event* event) {
+  if (!AsyncEvents::last_was_real()) return;
+  Context& state = Context::of(context);
+  state.vendor().async_event(context, event);
+  if (!state.host.events) return;
+  ibv_qp* proxy = state.host.events->translate(*event);
+  const bool fatal = event->event_type == IBV_EVENT_QP_FATAL ||
+                     event->event_type == IBV_EVENT_QP_REQ_ERR ||
+                     event->event_type == IBV_EVENT_QP_ACCESS_ERR;
+  if (proxy != nullptr && fatal) returning_errno([&] { QpProxy::of(proxy)->owner->note_fatal(); });
+}
+
+int dealloc_pd(ibv_pd* pd) {
+  Context& state = Context::of(pd->context);
+  return state.uses(pd) ? errno = EBUSY : state.vendor().dealloc_pd(pd);
+}
+
+void free_context(ibv_context* context) {
+  Context& state = Context::of(context);
+  if (!state.inherited()) returning_errno([&] { state.shut_down(); });
+  // The vendor's own clean-up may call verbs.
+  state.unhook();
+  const auto vendor_free = state.vendor().free_context;
+  vendor_freed_context(context);
+  vendor_free(context);
+}
+
+}  // namespace
+
+void add_device_hooks(DeviceOps& ops) {
+  ops.async_event = async_event;
+  ops.dealloc_pd = dealloc_pd;
+  ops.free_context = free_context;
+  ops.query_device_ex = query_device_ex;
+}
+
+}  // namespace verbshim

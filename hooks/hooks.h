@@ -1,0 +1,32 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include "emul/counters.h"
+#include "emul/device_ops.h"
+#include "emul/options.h"
+
+// What provider/ needs to put the hooks in place.
+namespace verbshim {
+
+// What the hooks need from provider/.
+struct Platform {
+  // Replaces those of a context's ops that are not null here.
+  void (*set_ops)(ibv_context* context, const DeviceOps& ops);
+  Options (*load_options)(const char* device);
+  CounterStore& (*counters)();
+  // Where ibv_qp_to_qp_ex() looks, from the start of a queue pair, and for which bit.
+  size_t extended_flag_offset;
+  uint32_t extended_flag;
+};
+
+// A vendor has set these of its ops, and may do so again. `platform` lives for ever.
+void vendor_set_ops(const Platform& platform, ibv_context* context, const DeviceOps& ops) noexcept;
+// The vendor is freeing the context, perhaps because it failed to open.
+void vendor_freed_context(ibv_context* context) noexcept;
+
+// Stand-ins for libibverbs' own imports.
+ssize_t hooked_read(int fd, void* buffer, size_t length);
+int hooked_ioctl(int fd, unsigned long request, ...);
+
+}  // namespace verbshim

@@ -1,0 +1,93 @@
+#include "hooks/registry.h"
+
+#include <cstring>
+
+#include "emul/log.h"
+#include "hooks/boundary.h"
+#include "hooks/context.h"
+
+namespace verbshim {
+
+Registry& Registry::instance() {
+  // Never destroyed: other threads may still use verbs while the process exits.
+  static auto* const registry = new Registry;
+  return *registry;
+}
+
+Context& Registry::add(std::unique_ptr<Context> context) {
+  const Guard guard(process_lock());
+  auto& place = contexts_[context->host.device.context()];
+  place = std::move(context);
+  return *place;
+}
+
+std::unique_ptr<Context> Registry::remove(const ibv_context* context) {
+  const Guard guard(process_lock());
+  events_.erase(context);
+  auto node = contexts_.extract(context);
+  return node ? std::move(node.mapped()) : nullptr;
+}
+
+void Registry::set_events(const ibv_context* context, std::shared_ptr<AsyncEvents> events) {
+  const Guard guard(process_lock());
+  events_[context] = std::move(events);
+}
+
+Context* Registry::find(const ibv_context* context) {
+  const Guard guard(process_lock());
+  const auto found = contexts_.find(context);
+  return found != contexts_.end() ? found->second.get() : nullptr;
+}
+
+Context* Registry::find_by_command_fd(int fd) {
+  const Guard guard(process_lock());
+  for (const auto& [key, context] : contexts_) {
+    if (key->cmd_fd == fd) return context.get();
+  }
+  return nullptr;
+}
+
+std::shared_ptr<AsyncEvents> Registry::find_events(int shown_fd) {
+  const Guard guard(process_lock());
+  for (const auto& [key, events] : events_) {
+    if (events->shown_fd() == shown_fd) return events;
+  }
+  return nullptr;
+}
+
+void vendor_set_ops(const Platform& platform, ibv_context* context, const DeviceOps& ops) noexcept {
+  const int saved_errno = errno;
+  Context* state = nullptr;
+  const int error = returning_errno([&] {
+    state = Registry::instance().find(context);
+    if (state != nullptr) return state->adopt(ops);
+    Options options = platform.load_options(context->device->name);
+    // A table without the basic verbs is a late addition to a context that was left alone.
+    if (ops.create_qp == nullptr || (options.srq == Emulation::off &&
+                                     options.xrc == Emulation::off && options.rd == RdMode::off)) {
+      return;
+    }
+    state =
+        &Registry::instance().add(std::make_unique<Context>(platform, context, std::move(options)));
+    // Newer kernels give out the descriptor later, which the ioctl hook sees.
+    if (context->async_fd >= 0) context->async_fd = state->take_over_events(context->async_fd);
+    state->adopt(ops);
+  });
+  if (error != 0) {
+    log(LogLevel::warn, "%s: left as it is: %s", context->device->name, strerror(error));
+    if (state != nullptr) vendor_freed_context(context);
+  }
+  errno = saved_errno;
+}
+
+void vendor_freed_context(ibv_context* context) noexcept {
+  std::unique_ptr<Context> state = Registry::instance().remove(context);
+  if (!state) return;
+  if (state->host.events) context->async_fd = state->host.events->real_fd();
+  // A child shares the parent's kernel objects, and must not destroy them.
+  if (state->inherited()) {
+    [[maybe_unused]] const Context* abandoned = state.release();
+  }
+}
+
+}  // namespace verbshim

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+
+#include "emul/async_events.h"
+
+namespace verbshim {
+
+class Context;
+
+// The hooked contexts of the process, for the hooks that are handed no verbs object.
+// process_lock() guards it, and each call takes that.
+class Registry {
+ public:
+  static Registry& instance();
+
+  Context& add(std::unique_ptr<Context> context);
+  std::unique_ptr<Context> remove(const ibv_context* context);
+  void set_events(const ibv_context* context, std::shared_ptr<AsyncEvents> events);
+
+  Context* find(const ibv_context* context);
+  Context* find_by_command_fd(int fd);
+  std::shared_ptr<AsyncEvents> find_events(int shown_fd);
+
+ private:
+  std::unordered_map<const ibv_context*, std::unique_ptr<Context>> contexts_;
+  std::unordered_map<const ibv_context*, std::shared_ptr<AsyncEvents>> events_;
+};
+
+}  // namespace verbshim

@@ -1,0 +1,96 @@
+#include "emul/log.h"
+#include "hooks/boundary.h"
+#include "hooks/context.h"
+
+namespace verbshim {
+namespace {
+
+ibv_srq* emulate(Context& state, ibv_pd* pd, ibv_srq_attr& attr, void* srq_context) {
+  state.begin_emulating();
+  ibv_srq* srq = state.keep(std::make_unique<SharedQueue>(state.host, pd, attr, srq_context));
+  log(LogLevel::info, "%s: emulating an SRQ of %u entries", state.host.device.name(), attr.max_wr);
+  return srq;
+}
+
+ibv_srq* create_srq(ibv_pd* pd, ibv_srq_init_attr* init) {
+  Context& state = Context::of(pd->context);
+  return returning_object([&] {
+    if (!state.features().srq) return check(state.vendor().create_srq(pd, init));
+    return emulate(state, pd, init->attr, init->srq_context);
+  });
+}
+
+ibv_srq* create_srq_ex(ibv_context* context, ibv_srq_init_attr_ex* init) {
+  Context& state = Context::of(context);
+  return returning_object([&] {
+    const auto has = [&](uint32_t field) { return (init->comp_mask & field) != 0; };
+    const ibv_srq_type type = has(IBV_SRQ_INIT_ATTR_TYPE) ? init->srq_type : IBV_SRQT_BASIC;
+    if (type != IBV_SRQT_BASIC || !state.features().srq) {
+      return check(state.vendor().create_srq_ex(context, init));
+    }
+    if (init->comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED) fail(EOPNOTSUPP);
+    if (!has(IBV_SRQ_INIT_ATTR_PD) || init->pd == nullptr) fail(EINVAL);
+    return emulate(state, init->pd, init->attr, init->srq_context);
+  });
+}
+
+int modify_srq(ibv_srq* srq, ibv_srq_attr* attr, int mask) {
+  SharedQueue* shared = SrqProxy::of(srq);
+  if (shared == nullptr) return Context::of(srq->context).vendor().modify_srq(srq, attr, mask);
+  return returning_errno([&] { shared->queue().modify(*attr, mask); });
+}
+
+int query_srq(ibv_srq* srq, ibv_srq_attr* attr) {
+  SharedQueue* shared = SrqProxy::of(srq);
+  if (shared == nullptr) return Context::of(srq->context).vendor().query_srq(srq, attr);
+  return returning_errno([&] { *attr = shared->queue().query(); });
+}
+
+int get_srq_num(ibv_srq* srq, uint32_t* number) {
+  const SharedQueue* shared = SrqProxy::of(srq);
+  if (shared == nullptr) return Context::of(srq->context).vendor().get_srq_num(srq, number);
+  if (shared->number() == 0) return EOPNOTSUPP;
+  *number = shared->number();
+  return 0;
+}
+
+int destroy_srq(ibv_srq* srq) {
+  Context& state = Context::of(srq->context);
+  SharedQueue* shared = SrqProxy::of(srq);
+  if (shared == nullptr) return state.vendor().destroy_srq(srq);
+  return returning_errno([&] {
+    if (shared->in_use()) fail(EBUSY);
+    if (!state.inherited()) state.discard(*shared);
+  });
+}
+
+int post_srq_ops(ibv_srq* srq, ibv_ops_wr* op, ibv_ops_wr** bad_op) {
+  if (SrqProxy::of(srq) == nullptr) {
+    return Context::of(srq->context).vendor().post_srq_ops(srq, op, bad_op);
+  }
+  *bad_op = op;
+  return EOPNOTSUPP;
+}
+
+int post_srq_recv(ibv_srq* srq, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+  if (srq->handle == kProxyHandle) return SrqProxy::of(srq)->queue().post(wr, bad_wr);
+  return Context::of(srq->context).vendor().post_srq_recv(srq, wr, bad_wr);
+}
+
+}  // namespace
+
+void add_srq_hooks(DeviceOps& ops) {
+  ops.create_srq = create_srq;
+  ops.create_srq_ex = create_srq_ex;
+  ops.destroy_srq = destroy_srq;
+  ops.get_srq_num = get_srq_num;
+  ops.modify_srq = modify_srq;
+  ops.query_srq = query_srq;
+}
+
+void add_srq_data_hooks(DeviceOps& ops) {
+  ops.post_srq_ops = post_srq_ops;
+  ops.post_srq_recv = post_srq_recv;
+}
+
+}  // namespace verbshim
