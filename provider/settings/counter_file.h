@@ -13,20 +13,21 @@ inline constexpr const char* kCounterFileName = "verbshim-counters";
 
 struct CounterField {
   const char* name;
+  const char* heading;
   Counter Counters::*member;
   bool is_total;  // Otherwise a level, which ends with its engine.
 };
 
 inline constexpr auto kCounterFields = std::to_array<CounterField>({
-    {"messages_received", &Counters::messages_received, true},
-    {"messages_sent", &Counters::messages_sent, true},
-    {"bytes_copied", &Counters::bytes_copied, true},
-    {"srq_empty", &Counters::srq_empty, true},
-    {"pinned_bytes", &Counters::pinned_bytes, false},
-    {"connections", &Counters::connections, false},
-    {"connects", &Counters::connects, true},
-    {"evictions", &Counters::evictions, true},
-    {"resends", &Counters::resends, true},
+    {"messages_received", "received", &Counters::messages_received, true},
+    {"messages_sent", "sent", &Counters::messages_sent, true},
+    {"bytes_copied", "copied", &Counters::bytes_copied, true},
+    {"srq_empty", "srq_empty", &Counters::srq_empty, true},
+    {"pinned_bytes", "pinned", &Counters::pinned_bytes, false},
+    {"connections", "connections", &Counters::connections, false},
+    {"connects", "connects", &Counters::connects, true},
+    {"evictions", "evictions", &Counters::evictions, true},
+    {"resends", "resends", &Counters::resends, true},
 });
 
 // All zeros is a valid empty state, so only the pages in use take memory.

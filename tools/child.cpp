@@ -1,0 +1,94 @@
+#include "tools/child.h"
+
+#include <sys/mman.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+#include <system_error>
+
+#include "provider/settings/descriptor.h"
+#include "provider/settings/values.h"
+
+namespace verbshim::tools {
+namespace {
+
+using settings::Descriptor;
+
+constexpr unsigned kTimeLimitSeconds = 60;
+
+// Sends the error, then the answer, each word ended by a NUL.
+[[noreturn]] void be_child(const std::function<Words()>& job, int results, int log) {
+  dup2(log, STDOUT_FILENO);
+  dup2(log, STDERR_FILENO);
+  signal(SIGALRM, SIG_DFL);
+  alarm(kTimeLimitSeconds);
+  Words words;
+  try {
+    words = job();
+    words.insert(words.begin(), "");
+  } catch (const std::exception& error) {
+    words = {error.what()};
+  }
+  for (const std::string& word : words) dprintf(results, "%s%c", word.c_str(), '\0');
+  _exit(0);
+}
+
+std::string contents(const Descriptor& file) {
+  std::string text;
+  std::array<char, 4096> block{};
+  ssize_t count = 0;
+  while ((count = pread(file.get(), block.data(), block.size(), text.size())) > 0) {
+    text.append(block.data(), count);
+  }
+  return text;
+}
+
+std::string describe_death(int status) {
+  if (WIFEXITED(status)) return "a library ended the process";
+  if (WTERMSIG(status) != SIGALRM) return std::string("crashed: ") + strsignal(WTERMSIG(status));
+  return "no answer within " + std::to_string(kTimeLimitSeconds) + " s";
+}
+
+}  // namespace
+
+bool ChildResult::logged(std::string_view text) const {
+  return std::any_of(log.begin(), log.end(),
+                     [&](const std::string& line) { return line.find(text) != line.npos; });
+}
+
+ChildResult in_child(const std::function<Words()>& job) {
+  const Descriptor results(memfd_create("results", MFD_CLOEXEC));
+  const Descriptor log(memfd_create("log", MFD_CLOEXEC));
+  if (!results || !log) fail("memfd_create", errno);
+  signal(SIGCHLD, SIG_DFL);  // If our own parent ignores it, there would be no status to wait for.
+  fflush(nullptr);
+  const pid_t child = fork();
+  if (child < 0) fail("fork", errno);
+  if (child == 0) be_child(job, results.get(), log.get());
+  int status = 0;
+  if (waitpid(child, &status, 0) < 0) fail("waitpid", errno);
+
+  ChildResult result;
+  const std::string lines = contents(log);
+  for (const auto line : settings::split(lines, "\n")) result.log.emplace_back(line);
+  const std::string words = contents(results);
+  if (status != 0 || words.empty()) {
+    result.error = describe_death(status);
+    return result;
+  }
+  result.error = words.substr(0, words.find('\0'));
+  for (size_t at = result.error.size() + 1; at < words.size();) {
+    at += result.answer.emplace_back(&words[at]).size() + 1;
+  }
+  return result;
+}
+
+void fail(const std::string& what, int error) {
+  throw std::system_error(error, std::generic_category(), what);
+}
+
+}  // namespace verbshim::tools
