@@ -184,8 +184,8 @@ std::string trace_loading(const Libibverbs& libibverbs, std::vector<Advice>& pro
   }
   const std::string abi = std::to_string(libibverbs.private_abi);
   std::string path =
-      (driver.starts_with('/') ? driver : libibverbs.provider_folder + "/lib" + driver)
-          .append("-rdmav" + abi + ".so");
+      driver.starts_with('/') ? driver : libibverbs.provider_folder + "/lib" + driver;
+  path += "-rdmav" + abi + ".so";
   const ChildResult child = in_child([&] {
     load_plugin(path);
     return Words{};

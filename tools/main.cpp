@@ -45,8 +45,7 @@ void add_setting(CLI::App& command, const settings::Setting& setting, RunRequest
 }
 
 CLI::App* add_run(CLI::App& app, RunRequest& request) {
-  CLI::App* command =
-      app.add_subcommand("run", "Run one program with the plugin: run [OPTIONS] -- PROGRAM...");
+  CLI::App* command = app.add_subcommand("run", "Run the program after -- with the plugin");
   command->prefix_command();
   command
       ->add_option_function<std::string>(

@@ -1,0 +1,34 @@
+# shellcheck shell=bash
+# What the scripts that build from a copy of the sources share.
+
+SOURCE=$(realpath "${BASH_SOURCE[0]%/*}/..")
+WORK=$(mktemp -d)
+trap 'rm -rf "$WORK"' EXIT
+
+# Copies that are built with the same flags are compiled only once.
+export CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$WORK CCACHE_NOHASHDIR=1
+
+die() {
+  echo "${0##*/}: $*" >&2
+  exit 1
+}
+
+# step TITLE COMMAND...: shows the command's output only if it fails.
+step() {
+  local started=$SECONDS
+  printf '%s... ' "$1"
+  if ! "${@:2}" &>"$WORK/step.log"; then
+    echo FAILED
+    tail -n 80 "$WORK/step.log"
+    exit 1
+  fi
+  echo "$((SECONDS - started)) s"
+}
+
+# hardened_flags FOLDER VARIABLE...: the flags with which debian/rules would build in FOLDER.
+hardened_flags() {
+  local variable
+  for variable in "${@:2}"; do
+    DEB_BUILD_MAINT_OPTIONS=hardening=+all DEB_BUILD_PATH=$1 dpkg-buildflags --get "$variable"
+  done | paste -sd ' '
+}

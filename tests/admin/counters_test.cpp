@@ -1,0 +1,148 @@
+#include <fcntl.h>
+#include <gtest/gtest.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+#include <thread>
+
+#include "provider/settings/descriptor.h"
+#include "provider/settings/plugin_settings.h"
+#include "tools/counter_reader.h"
+
+namespace verbshim::tools {
+namespace {
+
+using settings::CounterFile;
+using settings::Descriptor;
+
+static_assert(sizeof(CounterFile) == 540736 && CounterFile::kVersion == 1,
+              "A new layout needs a new version.");
+
+constexpr uint64_t kAbsent = UINT64_MAX;
+
+uint64_t shown(const std::string& device, Counter Counters::*member, int pid = getpid()) {
+  for (const DeviceCounters& each : read_counters(pid).devices) {
+    for (size_t i = 0; each.device == device && i < each.values.size(); ++i) {
+      if (settings::kCounterFields[i].member == member) return each.values[i];
+    }
+  }
+  return kAbsent;
+}
+
+bool holds_in_child(bool (*body)()) {
+  const pid_t child = fork();
+  if (child == 0) _exit(body() ? 0 : 1);
+  int status = -1;
+  return waitpid(child, &status, 0) == child && status == 0;
+}
+
+TEST(Counters, TotalsOutliveTheirEngineAndLevelsDoNot) {
+  CounterStore& store = published_counters();
+  const std::array engines{&store.acquire("a"), &store.acquire("a"), &store.acquire("b")};
+  for (const auto& field : settings::kCounterFields) {
+    for (size_t i = 0; i < engines.size(); ++i) (engines[i]->*field.member).set(1 << i);
+    EXPECT_EQ(shown("a", field.member), 3U);
+  }
+  store.release(*engines[0]);
+  Counters& reused = store.acquire("b");
+  for (const auto& field : settings::kCounterFields) {
+    const bool is_level =
+        field.member == &Counters::pinned_bytes || field.member == &Counters::connections;
+    EXPECT_EQ(shown("a", field.member), is_level ? 2U : 3U) << field.name;
+    EXPECT_EQ(shown("b", field.member), 4U) << field.name;
+  }
+  for (Counters* engine : {engines[1], engines[2], &reused}) store.release(*engine);
+}
+
+TEST(Counters, AReaderNeverSeesATotalFall) {
+  const auto churn = [] {
+    for (int i = 0; i < 500; ++i) {
+      Counters& counters = published_counters().acquire("churn");
+      counters.messages_sent.add();
+      published_counters().release(counters);
+    }
+  };
+  churn();
+  std::thread one(churn);
+  std::thread other(churn);
+  uint64_t last = 0;
+  for (int i = 0; i < 20; ++i) {
+    const uint64_t now = shown("churn", &Counters::messages_sent);
+    EXPECT_GE(now, std::exchange(last, now));
+  }
+  one.join();
+  other.join();
+  EXPECT_EQ(shown("churn", &Counters::messages_sent), 1500U);
+}
+
+TEST(Counters, EnginesPastTheLimitWorkAndAreCountedAtRelease) {
+  std::vector<Counters*> engines(CounterFile::kEngines + 2);
+  for (Counters*& engine : engines) (engine = &published_counters().acquire("many"))->resends.add();
+  EXPECT_EQ(read_counters(getpid()).unlisted, 2U);
+  for (Counters* engine : engines) published_counters().release(*engine);
+  EXPECT_EQ(read_counters(getpid()).unlisted, 0U);
+  EXPECT_EQ(shown("many", &Counters::resends), engines.size());
+}
+
+TEST(Counters, AForkedChildHasItsOwn) {
+  static Counters& inherited = published_counters().acquire("parent");
+  inherited.connections.set(5);
+  EXPECT_TRUE(holds_in_child([] {
+    const bool started_empty = read_counters(getpid()).devices.empty();
+    published_counters().acquire("child").connections.set(7);
+    inherited.connections.add();
+    published_counters().release(inherited);
+    return started_empty && shown("child", &Counters::connections) == 7 &&
+           shown("parent", &Counters::connections) == kAbsent;
+  }));
+  EXPECT_EQ(shown("parent", &Counters::connections), 5U);
+  EXPECT_EQ(shown("child", &Counters::connections), kAbsent);
+  published_counters().release(inherited);
+}
+
+TEST(Counters, WorkUnseenIfTheFileCannotBeMade) {
+  EXPECT_TRUE(holds_in_child([] {
+    const rlimit small{.rlim_cur = 4096, .rlim_max = 4096};
+    setrlimit(RLIMIT_FSIZE, &small);
+    Counters& counters = published_counters().acquire("hidden");
+    counters.resends.add();
+    const bool counted = counters.resends.get() == 1;
+    published_counters().release(counters);
+    return counted && read_counters(getpid()).devices.empty();
+  }));
+}
+
+TEST(Counters, TheFileDoesNotStandInForAClosedStream) {
+  EXPECT_TRUE(holds_in_child([] {
+    close(STDOUT_FILENO);
+    published_counters().acquire("quiet").resends.add();
+    return fcntl(STDOUT_FILENO, F_GETFD) < 0 && shown("quiet", &Counters::resends) == 1;
+  }));
+}
+
+// Reads this process while it holds a file of the right name, filled with one byte after its
+// header.
+ProcessCounters read_forgery(size_t size, int seals, uint32_t version) {
+  const Descriptor file(memfd_create(settings::kCounterFileName, MFD_ALLOW_SEALING));
+  const std::string filling(size, '\x41');
+  EXPECT_EQ(write(file.get(), filling.data(), size), static_cast<ssize_t>(size));
+  EXPECT_EQ(pwrite(file.get(), &CounterFile::kMagic, 8, offsetof(CounterFile, magic)), 8);
+  EXPECT_EQ(pwrite(file.get(), &version, 4, offsetof(CounterFile, version)), 4);
+  EXPECT_EQ(fcntl(file.get(), F_ADD_SEALS, seals), 0);
+  return read_counters(getpid());
+}
+
+TEST(Counters, TheReaderDistrustsWhatItMaps) {
+  EXPECT_TRUE(read_forgery(4096, F_SEAL_SHRINK, CounterFile::kVersion).has_foreign_file);
+  EXPECT_TRUE(read_forgery(sizeof(CounterFile), 0, CounterFile::kVersion).has_foreign_file);
+  EXPECT_TRUE(read_forgery(sizeof(CounterFile), F_SEAL_SHRINK, 999).has_foreign_file);
+  // Names have no end, owners are out of range, and the generation is odd for ever.
+  const ProcessCounters read =
+      read_forgery(sizeof(CounterFile), F_SEAL_SHRINK, CounterFile::kVersion);
+  EXPECT_FALSE(read.has_foreign_file);
+  EXPECT_EQ(read.devices.at(read.devices.size() - 1).device, std::string(64, 'A'));
+}
+
+}  // namespace
+}  // namespace verbshim::tools
