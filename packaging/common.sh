@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # What the scripts that build from a copy of the sources share.
 
+# shellcheck disable=SC2034  # For the scripts that load this.
 SOURCE=$(realpath "${BASH_SOURCE[0]%/*}/..")
 WORK=$(mktemp -d)
 trap 'rm -rf "$WORK"' EXIT

@@ -37,12 +37,17 @@ std::optional<Entry> parse_entry(const std::string& text) {
   return ini_parse_string(text.c_str(), keep, &entry) == 0 ? entry : std::nullopt;
 }
 
-std::string_view without_comment(std::string_view line) {
+// Drops the comment, and makes plain the no-break spaces that come with text pasted from a page.
+std::string content_of(std::string_view line) {
+  std::string content;
   for (size_t i = 0; i < line.size(); ++i) {
-    const bool starts_word = i == 0 || line[i - 1] == ' ' || line[i - 1] == '\t';
-    if (starts_word && (line[i] == '#' || line[i] == ';')) return line.substr(0, i);
+    const bool starts_word = content.empty() || content.back() == ' ' || content.back() == '\t';
+    if (starts_word && (line[i] == '#' || line[i] == ';')) break;
+    const bool is_no_break_space = line.substr(i).starts_with("\xC2\xA0");
+    content += is_no_break_space ? ' ' : line[i];
+    if (is_no_break_space) ++i;
   }
-  return line;
+  return std::string(trim(content));
 }
 
 std::optional<Scope> parse_heading(std::string_view line) {
@@ -176,7 +181,7 @@ void parse_settings(std::string_view text, const std::string& path, Findings& fi
   std::optional<Scope> scope = Scope{};
   for (unsigned number = 1; !text.empty(); ++number) {
     const size_t end = std::min(text.find_first_of("\r\n"), text.size());
-    const std::string_view line = trim(without_comment(text.substr(0, end)));
+    const std::string line = content_of(text.substr(0, end));
     text.remove_prefix(end);
     text.remove_prefix(text.starts_with("\r\n") ? 2 : std::min<size_t>(text.size(), 1));
     if (line.empty()) continue;

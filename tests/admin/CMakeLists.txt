@@ -3,7 +3,7 @@ target_link_libraries(admin_tests PRIVATE verbshim_counter_reader verbshim_setti
                       GTest::gtest_main)
 target_compile_definitions(admin_tests PRIVATE SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 add_test(NAME admin.unit COMMAND admin_tests)
-set_tests_properties(admin.unit PROPERTIES LABELS sim)
+set_tests_properties(admin.unit PROPERTIES LABELS "sim;cross")
 add_dependencies(sim_tests admin_tests)
 
 if(CMAKE_CROSSCOMPILING OR VERBSHIM_SANITIZE)

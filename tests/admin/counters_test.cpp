@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <thread>
 
 #include "provider/settings/descriptor.h"
@@ -141,7 +142,8 @@ TEST(Counters, TheReaderDistrustsWhatItMaps) {
   const ProcessCounters read =
       read_forgery(sizeof(CounterFile), F_SEAL_SHRINK, CounterFile::kVersion);
   EXPECT_FALSE(read.has_foreign_file);
-  EXPECT_EQ(read.devices.at(read.devices.size() - 1).device, std::string(64, 'A'));
+  const auto is_forged = [](const auto& each) { return each.device == std::string(64, 'A'); };
+  EXPECT_EQ(std::count_if(read.devices.begin(), read.devices.end(), is_forged), 64);
 }
 
 }  // namespace

@@ -116,7 +116,7 @@ TEST_F(Settings, FilesAsPeopleTypeThemMeanTheSame) {
   ASSERT_NE(clean, all_values({}));
   for (const std::string& text : std::to_array<std::string>({
            "\xEF\xBB\xBF# note\r\nrd = require\r\n\r\n[device dev0]\r\npool_size = 8\r\n",
-           "rd = require\r[device dev0]\rpool_size = 8\r",
+           "rd =\u00a0require\r[device dev0]\rpool_size = 8\r",
            "[ Global ]\nRD: Require\n[DEVICE \"dev0\"] ; why\nPool-Size=\"8\"",
            "rd = require # why\n\tpool_size = 4 ; why\n  [device:dev0]\n    pool_size = 8\n",
            "rd = require\npool_size = 8\n# " + std::string(197, '-') + " pool_size = 9\n",
