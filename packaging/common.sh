@@ -8,6 +8,9 @@ trap 'rm -rf "$WORK"' EXIT
 
 # Copies that are built with the same flags are compiled only once.
 export CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$WORK CCACHE_NOHASHDIR=1
+# debhelper changes HOME.
+CCACHE_DIR=$(ccache --get-config cache_dir)
+export CCACHE_DIR
 
 die() {
   echo "${0##*/}: $*" >&2
@@ -20,7 +23,7 @@ step() {
   printf '%s... ' "$1"
   if ! "${@:2}" &>"$WORK/step.log"; then
     echo FAILED
-    tail -n 80 "$WORK/step.log"
+    tail -n 60 "$WORK/step.log" | cut -c -240
     exit 1
   fi
   echo "$((SECONDS - started)) s"

@@ -2,6 +2,7 @@ Name: verbshim
 Version: 0.1.0
 Release: 1%{?dist}
 Summary: SRQ, XRC and reliable datagrams for RDMA adapters that lack them
+Group: System/Libraries
 License: BSD-2-Clause
 Source0: %{name}-%{version}.tar.gz
 
@@ -42,6 +43,7 @@ it does for each adapter, tests it, and shows the counters of running programs.
 
 %install
 %cmake_install
+gzip -9n %{buildroot}%{_mandir}/man?/*
 chmod 755 %{buildroot}%{_libdir}/libibverbs/*.so
 # libibverbs reads every file in its folder, so an .rpmsave of the driver file would outlive the
 # plugin and draw a warning in every program. A link leaves none.
