@@ -50,9 +50,9 @@ class Traffic {
   explicit Traffic(const Workbench& bench)
       : bench_(bench),
         memory_(2 * kSizes.size() * kSlotBytes),
-        region_(
-            own(ibv_reg_mr(bench.pd.get(), memory_.data(), memory_.size(), IBV_ACCESS_LOCAL_WRITE),
-                ibv_dereg_mr, "ibv_reg_mr")) {}
+        region_(own(
+            ibv_reg_mr(bench.pd.get(), memory_.data(), memory_.size(), int{IBV_ACCESS_LOCAL_WRITE}),
+            ibv_dereg_mr, "ibv_reg_mr")) {}
 
   std::string exercise(std::span<const Path> paths) {
     for (uint32_t round = 0; round < kRounds; ++round) {

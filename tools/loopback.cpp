@@ -129,7 +129,8 @@ Route find_route(ibv_context* context, int port, int gid_index) {
   route.mtu = attributes.active_mtu;
   std::array<char, INET6_ADDRSTRLEN> text{};
   inet_ntop(AF_INET6, entry.gid.raw, text.data(), text.size());
-  route.description = gid_name + " (" + text.data() + ")";
+  const bool is_mac = context->device->transport_type == IBV_TRANSPORT_IWARP;
+  route.description = is_mac ? gid_name : gid_name + " (" + text.data() + ")";
   return route;
 }
 
