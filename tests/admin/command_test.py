@@ -131,8 +131,8 @@ class Reports(InFolder):
 class Run(InFolder):
     def test_arguments_and_status_pass_untouched(self) -> None:
         words = ["[a,b]", "", "--", "--rd", "status", "a b"]
-        for separator in ([], ["--"]):
-            result = verbshim("run", *separator, "printf", "%s\n", *words)
+        for run in (["run"], ["run", "--"]):
+            result = verbshim(*run, "printf", "%s\n", *words)
             self.assertEqual((result.stdout.splitlines(), result.stderr), (words, ""))
         self.assertEqual(verbshim("run", "--", "sh", "-c", "exit 42").returncode, 42)
         self.assertEqual(verbshim("run", "--", self.folder / "absent").returncode, 127)
@@ -151,7 +151,7 @@ class Run(InFolder):
 
 class Install(InFolder):
     def install(self, prefix: str) -> None:
-        words = ("cmake", "--install", BUILD, "--strip", "--prefix", prefix)
+        words = ("cmake", "--install", str(BUILD), "--strip", "--prefix", prefix)
         result = execute(*words, DESTDIR=str(self.folder))
         self.assertEqual(result.returncode, 0, result.stderr)
 
