@@ -323,6 +323,17 @@ TEST_F(EmulationDifference, LateCopyOverwritesALaterWrite) {
   rig.receive(entry, message);
 }
 
+TEST_F(EmulationDifference, CopyGoesThroughTheCurrentMapping) {
+  Arena memory(Buffer(rig.device.pd(), 4096));
+  // A device would go on writing to the page that it pinned.
+  ASSERT_NE(mmap(memory.buffer().data(), 4096, PROT_READ | PROT_WRITE,
+                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0),
+            MAP_FAILED);
+  const Entry entry = memory.take(100);
+  post_recv(rig.srq.get(), entry.id, entry.sge);
+  rig.receive(entry, rig.send(links[1], 100));
+}
+
 TEST_F(EmulationDifference, GrowthPastTheFactorFailsTheConnection) {
   const CapturedLog log;
   const Entry entry = rig.post(size_t{50} * kKiB);
