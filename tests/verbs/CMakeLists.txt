@@ -10,8 +10,6 @@ add_executable(srq_differential differential.cpp world.cpp)
 target_link_libraries(srq_differential PRIVATE verbshim_srq_rig)
 
 set(needs_kernel "Connected*:Iwarp*:Kernel*:Pinned*")
-if(TARGET verbshim)
-  verbshim_sim_test(srq COMMAND srq_tests --gtest_brief=1 --gtest_filter=-${needs_kernel})
-endif()
+verbshim_sim_test(srq COMMAND srq_tests --gtest_brief=1 --gtest_filter=-${needs_kernel})
 
 verbshim_guest_test(srq suite.sh)
