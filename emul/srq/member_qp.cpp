@@ -14,6 +14,12 @@ MemberQp::MemberQp(SharedQueue& srq, CompletionQueue& send_cq, CompletionQueue& 
   proxy_.sends_through = staged_.get();
 }
 
+void MemberQp::close() {
+  staged_.close();
+  // A thread that has read one of its events may still be inside note_fatal().
+  host_.events->retire(proxy_.qp);
+}
+
 void MemberQp::query(ibv_qp_attr& attr, int mask, ibv_qp_init_attr& init) {
   check(host_.device.ops.query_qp(real(), &attr, mask, &init));
   describe(init);

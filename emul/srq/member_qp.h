@@ -14,7 +14,7 @@ class MemberQp final : public QueuePair {
 
   void modify(ibv_qp_attr& attr, int mask) override { staged_.modify(attr, mask); }
   void query(ibv_qp_attr& attr, int mask, ibv_qp_init_attr& init) override;
-  void close() override { staged_.close(); }
+  void close() override;
   ibv_qp* real() override { return staged_.get(); }
   void note_fatal() override { staged_.note_fatal(); }
 

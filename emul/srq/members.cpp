@@ -18,12 +18,16 @@ constexpr uint32_t kSmallestLane = 4096;
 constexpr uint32_t kLargestLane = 32767;
 constexpr uint32_t kLaneEntriesPerReceive = 64;
 constexpr uint32_t kLiftsAnyLimit = 24;
+constexpr uint8_t kChecks = 8;
+constexpr std::chrono::milliseconds kCheckInterval{40};
 
 }  // namespace
 
 void ReceiveQueue::count_members(int change) {
   member_count_ += change;
   sharing_shift_ = member_count_ > 1 ? kLiftsAnyLimit : 0;
+  may_owe_drops_ = member_count_ > 1 && lossy_count_ != 0;
+  update_triggers();
 }
 
 void ReceiveQueue::join(Member& member, ibv_qp_init_attr_ex& attr) {
@@ -39,7 +43,8 @@ void ReceiveQueue::join(Member& member, ibv_qp_init_attr_ex& attr) {
   if (needs_full_depth(member)) {
     member.ring = capacity;
   } else if (member.lossy()) {
-    member.ring = std::min(capacity, kLossyRing);
+    // An SRQ may yet be resized.
+    member.ring = std::clamp(capacity, shown_ != nullptr ? kDeepRing : 1, kLossyRing);
   } else {
     member.ring = member_count_ < kMembersWithDeepRings ? kDeepRing : kShallowRing;
   }
@@ -75,8 +80,8 @@ void ReceiveQueue::join(Member& member, ibv_qp_init_attr_ex& attr) {
   ++staging->members;
   lanes_[member.lane].room -= static_cast<int>(member.reserved);
   members_.push_back(member);
-  count_members(1);
   if (member.lossy()) ++lossy_count_;
+  count_members(1);
 
   attr.srq = nullptr;
   attr.recv_cq = lanes_[member.lane].cq.get();
@@ -124,6 +129,7 @@ void ReceiveQueue::reclaim(Member& member) {
   member.posted = 0;
   member.rejecting = false;
   member.busy = false;
+  member.reused = true;
   List<Member, Hungry>::remove(member);
   serve_waiting();
   restock_hungry();
@@ -136,8 +142,8 @@ void ReceiveQueue::leave(Member& member) {
   if (numbered != by_number_.end() && numbered->second == &member) by_number_.erase(numbered);
   List<Member, Joined>::remove(member);
   List<Member, Hungry>::remove(member);
-  count_members(-1);
   if (member.lossy()) --lossy_count_;
+  count_members(-1);
   lanes_[member.lane].room += static_cast<int>(member.reserved);
   if (--member.staging->members == 0) {
     stagings_.remove_if([&](const Staging& staging) { return &staging == member.staging; });
@@ -190,12 +196,56 @@ void ReceiveQueue::note_error(Member& member) {
   fail_member(member);
 }
 
+void ReceiveQueue::note_fatal(Member& member) {
+  const Guard guard(gate_.lock);
+  suspect(member);
+}
+
 void ReceiveQueue::note_failure(uint32_t qp_num) {
   const auto found = by_number_.find(qp_num);
-  // The other types stop only their send queue.
-  if (found == by_number_.end() || found->second->type != IBV_QPT_RC) return;
-  progress();
-  if (found->second->posted == 0) fail_member(*found->second);
+  if (found != by_number_.end()) suspect(*found->second);
+}
+
+// The report may date from before a reset, or be a moment ahead of the queue pair's state.
+void ReceiveQueue::suspect(Member& member) {
+  if (member.state != Member::State::receiving) return;
+  member.checks_left = kChecks;
+  examine(member);
+  if (member.checks_left == 0 || next_check_ != kNever) return;
+  next_check_ = Clock::now() + kCheckInterval;
+  wake_background();
+}
+
+void ReceiveQueue::examine(Member& member) {
+  --member.checks_left;
+  drain();
+  if (member.state == Member::State::receiving) {
+    if (seems_alive(member)) return;
+    // Soft-RoCE flushes what was posted after a failure only when it is told again.
+    member.posted == 0 ? fail_member(member) : move_to_error(member);
+  }
+  member.checks_left = 0;
+}
+
+bool ReceiveQueue::seems_alive(const Member& member) const {
+  ibv_qp_attr attr{};
+  ibv_qp_init_attr init{};
+  if (host_.device.ops.query_qp(member.qp, &attr, IBV_QP_STATE, &init) != 0 ||
+      attr.qp_state == IBV_QPS_RESET) {
+    // The device does not tell. UC and UD stop only their send queue.
+    return member.type != IBV_QPT_RC || member.posted != 0 || member.reused;
+  }
+  return attr.qp_state != IBV_QPS_ERR;
+}
+
+Time ReceiveQueue::housekeep(Time now) {
+  if (now < next_check_) return next_check_;
+  next_check_ = kNever;
+  for (Member& member : members_) {
+    if (member.checks_left != 0) examine(member);
+    if (member.checks_left != 0) next_check_ = now + kCheckInterval;
+  }
+  return next_check_;
 }
 
 }  // namespace verbshim

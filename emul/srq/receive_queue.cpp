@@ -86,7 +86,7 @@ inline int ReceiveQueue::post_locked(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
 int ReceiveQueue::admit_unusual(const ibv_recv_wr& wr) try {
   // Hardware would have freed the entries of messages that have arrived, and would have dropped
   // the datagrams that came while there was none.
-  if (entries_.full() || (entries_.empty() && lossy_count_ != 0)) progress();
+  if (entries_.full() || may_owe_drops_ || (entries_.empty() && lossy_count_ != 0)) progress();
   if (entries_.full()) return ENOMEM;
   if (static_cast<uint32_t>(wr.num_sge) > entries_.max_sge()) return EINVAL;
 
@@ -137,7 +137,7 @@ void ReceiveQueue::set_high_water(uint32_t depth) {
 void ReceiveQueue::update_triggers() {
   const uint32_t most = std::min(high_water_, entries_.capacity());
   const uint32_t in_ring = most - std::min(most, entries_.loaned());
-  usual_sizes_ = in_ring != 0 ? in_ring - 1 : 0;
+  usual_sizes_ = in_ring != 0 && !may_owe_drops_ ? in_ring - 1 : 0;
 }
 
 void ReceiveQueue::size_buffers_for(uint32_t length) {

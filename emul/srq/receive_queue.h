@@ -44,6 +44,8 @@ class ReceiveQueue final : public Engine {
   void leave(Member& member);
   // The queue pair is in the error state, though no receive may be there to be flushed.
   void note_error(Member& member);
+  // The program has read an event that says the same, perhaps late.
+  void note_fatal(Member& member);
 
   // For the pool, which holds its own lock (delivery.cpp). After `empty` it hears of the next post.
 
@@ -69,6 +71,7 @@ class ReceiveQueue final : public Engine {
  private:
   void absorb(int count, Harvest& harvest) override;
   void note_failure(uint32_t qp_num) override;
+  Time housekeep(Time now) override;
   [[nodiscard]] bool solicited_is_hidden() const override { return true; }
   void spend_arming(Lane& lane) override;
 
@@ -131,6 +134,9 @@ class ReceiveQueue final : public Engine {
 
   // members.cpp
   void fail_member(Member& member);
+  void suspect(Member& member);
+  void examine(Member& member);
+  [[nodiscard]] bool seems_alive(const Member& member) const;
   void take_loans_back(Member& member);
   void count_members(int change);
   void move_to_error(Member& member);
@@ -160,6 +166,8 @@ class ReceiveQueue final : public Engine {
   bool pin_failed_ = false;
   bool deepened_ = false;  // Hungry members can be served without a new post.
   bool draining_all_ = false;
+  bool may_owe_drops_ = false;  // More UC and UD messages can arrive than there are entries.
+  Time next_check_ = kNever;
   Gate* waiter_ = nullptr;
 
   std::list<Staging> stagings_;

@@ -21,7 +21,7 @@ class StagedQp {
 
   void modify(const ibv_qp_attr& attr, int mask);
   void limit_depth(uint32_t ceiling);
-  void note_fatal() { queue_.note_error(member_); }
+  void note_fatal() { queue_.note_fatal(member_); }
   void close();
 
  private:

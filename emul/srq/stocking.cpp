@@ -140,8 +140,9 @@ void ReceiveQueue::note_refusal(Member& member) {
 bool ReceiveQueue::lendable(const Receive& receive) const {
   const Emulation lend = host_.options.srq_lend;
   if (lend == Emulation::off || shown_ == nullptr || receive.sge_count > loan_sge_) return false;
-  return (lend == Emulation::always && receive.length >= host_.options.srq_lend_min) ||
-         host_.regions.unreachable(receive.sges(), receive.sge_count);
+  // A staged buffer cannot choose its entry, so one entry out of reach means lending them all.
+  return out_of_reach_ ||
+         (lend == Emulation::always && receive.length >= host_.options.srq_lend_min);
 }
 
 bool ReceiveQueue::may_lend_to(const Member& member) const {
@@ -186,8 +187,11 @@ void ReceiveQueue::restock(Member& member) {
         if (!lend_one(member)) break;
         continue;
       }
-      const bool needs_staging = member.posted == 0 || needs_full_depth(member);
-      if (!needs_staging || host_.regions.unreachable(oldest.sges(), oldest.sge_count)) break;
+      if (member.posted != 0 && !needs_full_depth(member)) break;
+    }
+    if (out_of_reach_ &&
+        (member.posted != 0 || host_.regions.unreachable(oldest.sges(), oldest.sge_count))) {
+      break;
     }
     if (member.posted >= member.depth || member.posted - member.loans >= stock_limit(member) ||
         !stage_one(member)) {
