@@ -173,27 +173,24 @@ int CompletionQueue::sift(int count, ibv_wc* wc) {
   for (int i = 0; i < count; ++i) {
     const bool ordinary =
         wc[i].status == IBV_WC_SUCCESS && wc[i].wr_id != reinterpret_cast<uintptr_t>(this);
-    const auto qp_num_of = [](void* source) { return static_cast<ibv_wc*>(source)->qp_num; };
-    if (!ordinary && !inspect(wc[i].wr_id, wc[i].status, qp_num_of, &wc[i])) continue;
+    if (!ordinary && !inspect(wc[i])) continue;
     if (kept != i) wc[kept] = wc[i];
     ++kept;
   }
   return kept;
 }
 
-bool CompletionQueue::inspect(uint64_t wr_id, ibv_wc_status status, uint32_t (*qp_num_of)(void*),
-                              void* source) {
+bool CompletionQueue::inspect(const ibv_wc& wc) {
   // The address of this object is a wr_id that no program has a reason to use.
-  if (wr_id == reinterpret_cast<uintptr_t>(this)) {
+  if (wc.wr_id == reinterpret_cast<uintptr_t>(this)) {
     const Guard guard(lock_);
     if (rings_ != 0) {
       --rings_;
       return false;
     }
   }
-  if (status != IBV_WC_SUCCESS) {
-    const uint32_t qp_num = qp_num_of(source);
-    for_each_engine([qp_num](Gate& gate) { gate.engine->note_failure(qp_num); });
+  if (wc.status != IBV_WC_SUCCESS) {
+    for_each_engine([&wc](Gate& gate) { gate.engine->note_failure(wc.qp_num); });
   }
   return true;
 }
@@ -226,14 +223,18 @@ void CompletionQueue::announce_unsure() {
 int CompletionQueue::arm(bool solicited_only) {
   if (cq_->channel == nullptr) return host_.device.ops.req_notify_cq(cq_, solicited_only ? 1 : 0);
   // What has arrived by now raises no event, as on hardware.
-  for_each_engine([](Gate& gate) { gate.engine->progress(); });
+  for_each_engine([](Gate& gate) { gate.engine->catch_up(); });
   {
     const Guard guard(lock_);
+    // Nor may a ring for it that is still on its way. If an event came since, that was the ring's.
+    const bool landed = rings_ == 0 || (fired_.load(std::memory_order_relaxed) && !rang_late_);
+    if (doorbell_ && !landed) doorbell_->await_rings();
     if (const int error = host_.device.ops.req_notify_cq(cq_, solicited_only ? 1 : 0)) return error;
     // An arming for any completion outranks this one until an event has used it up.
     const bool spent = fired_.exchange(false, std::memory_order_relaxed) || arming_assumed_;
     arming_ =
         !solicited_only || (arming_ == Arming::all && !spent) ? Arming::all : Arming::solicited;
+    unsure_ = unsure_ && !spent;
     arming_assumed_ = false;
     set(kArmed, true);
   }
@@ -260,6 +261,7 @@ void CompletionQueue::ring() {
     if (doorbell_ && doorbell_->ring(reinterpret_cast<uintptr_t>(this))) {
       arming_ = Arming::none;
       unsure_ = false;
+      rang_late_ = fired_.load(std::memory_order_relaxed);
       set(kArmed, false);
       return;
     }

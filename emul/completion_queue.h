@@ -52,7 +52,7 @@ class CompletionQueue {
   // Only the software side, for pollers that read the vendor's side themselves.
   int poll_emulated(int count, ibv_wc* wc);
   // Looks at a completion of the vendor's. Returns false for one that the program must not see.
-  bool inspect(uint64_t wr_id, ibv_wc_status status, uint32_t (*qp_num_of)(void*), void* source);
+  bool inspect(const ibv_wc& wc);
   int arm(bool solicited_only);
   void note_event() { fired_.store(true, std::memory_order_relaxed); }
   int resize(int entries);
@@ -128,7 +128,8 @@ class CompletionQueue {
   bool arming_assumed_ = false;
   bool unsure_ = false;
   std::unique_ptr<Doorbell> doorbell_;
-  unsigned rings_ = 0;
+  unsigned rings_ = 0;      // Those that have not been polled.
+  bool rang_late_ = false;  // The last one came after the arming had fired.
   bool doorbell_warned_ = false;
 };
 

@@ -1,6 +1,9 @@
 #include "emul/doorbell.h"
 
+#include <sched.h>
+
 #include <algorithm>
+#include <chrono>
 
 #include "emul/error.h"
 
@@ -9,6 +12,7 @@ namespace {
 
 constexpr int kDepth = 32;
 constexpr int kLoopbackTimeoutMs = 5000;
+constexpr std::chrono::milliseconds kLongestRing{100};
 
 // A routable address is the likeliest to loop back.
 int preference(const ibv_gid_entry& entry) {
@@ -116,12 +120,25 @@ void Doorbell::connect_through_cm() {
   }
 }
 
-bool Doorbell::ring(uint64_t wr_id) {
+// Returns false if the doorbell has broken.
+bool Doorbell::reap() {
   std::array<ibv_wc, kDepth> done;  // NOLINT(cppcoreguidelines-pro-type-member-init): an output.
-  const int count = device_.ops.poll_cq(sends_.get(), kDepth, done.data());
+  const int count = broken_ ? -1 : device_.ops.poll_cq(sends_.get(), kDepth, done.data());
   const auto failed = [](const ibv_wc& wc) { return wc.status != IBV_WC_SUCCESS; };
-  if (count < 0 || std::any_of(done.begin(), done.begin() + count, failed)) return false;
+  broken_ = count < 0 || std::any_of(done.begin(), done.begin() + count, failed);
+  if (!broken_) under_way_ -= count;
+  return !broken_;
+}
 
+void Doorbell::await_rings() {
+  if (under_way_ == 0) return;
+  const auto deadline = std::chrono::steady_clock::now() + kLongestRing;
+  while (reap() && under_way_ != 0 && std::chrono::steady_clock::now() < deadline) sched_yield();
+}
+
+bool Doorbell::ring(uint64_t wr_id) {
+  if (!reap()) return false;
+  ++under_way_;
   ibv_recv_wr receive{.wr_id = wr_id, .next = nullptr, .sg_list = nullptr, .num_sge = 0};
   ibv_recv_wr* bad_receive = nullptr;
   ibv_send_wr send{};

@@ -15,8 +15,11 @@ class Doorbell {
 
   // Returns false if the doorbell has broken and made no completion.
   bool ring(uint64_t wr_id);
+  // Waits, briefly, until every ring has made its completion.
+  void await_rings();
 
  private:
+  bool reap();
   void connect_to_itself();
   void connect_through_cm();
 
@@ -28,6 +31,9 @@ class Doorbell {
   std::optional<CmChannel> channel_;
   CmId active_;
   CmId passive_;
+
+  int under_way_ = 0;
+  bool broken_ = false;
 };
 
 }  // namespace verbshim

@@ -99,9 +99,7 @@ bool Engine::take_events() {
   bool fired = false;
   ibv_cq* cq = nullptr;
   void* context = nullptr;
-  const bool any_armed =
-      std::ranges::any_of(lanes_, [](const Lane& lane) { return lane.armed != Arming::none; });
-  while (any_armed && ibv_get_cq_event(channel_.get(), &cq, &context) == 0) {
+  while (channel_ && ibv_get_cq_event(channel_.get(), &cq, &context) == 0) {
     ibv_ack_cq_events(cq, 1);
     for (Lane& lane : lanes_) {
       if (lane.cq.get() == cq) lane.armed = Arming::none;
@@ -136,6 +134,15 @@ bool Engine::arm_lanes() {
   return hears_all;
 }
 
+void Engine::catch_up() {
+  const NoCancel no_cancel;
+  const bool fired = serves_solicited_ && take_events();
+  progress();
+  if (!fired) return;
+  announce_unsure();
+  wake_background();
+}
+
 void Engine::expect_sleep(const CompletionQueue& cq) {
   if (std::ranges::none_of(filled_, [&](const Filled& filled) { return filled.cq == &cq; })) return;
   const NoCancel no_cancel;
@@ -166,6 +173,8 @@ Time Engine::on_wake(Time now) {
     return std::min(next, now + tick_);
   }
   if (fired) announce_unsure();
+  // The program has stopped asking for solicited events, and an idle process must cost nothing.
+  if (tick_ == kLongestDeafTick && wanted() == Arming::none) serves_solicited_ = false;
   const bool hears_all = arm_lanes();
   progress();
   if (fired) announce_unsure();

@@ -27,6 +27,8 @@ class Engine : public Watcher {
   // A receive queue that this engine found empty has entries again.
   virtual void receives_posted() {}
   void progress();
+  // As progress(), and raises the events that earlier armings have earned.
+  void catch_up();
   // The program has armed this CQ, and may sleep now.
   void expect_sleep(const CompletionQueue& cq);
 

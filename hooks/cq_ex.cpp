@@ -8,38 +8,34 @@ ExtendedPoller& ExtendedPoller::of(ibv_cq_ex* cq) {
   return *Context::of(cq->context).cqs.find(cq->handle)->extended;
 }
 
-// kField is null for what only the device can know, which emulated completions show as zero.
-template <auto kReader, auto kField>
-void ExtendedPoller::take_over_reader() {
-  using Result = decltype((vendor_.*kReader)(nullptr));
-  cq_.*kReader = [](ibv_cq_ex* cq) -> Result {
-    const ExtendedPoller& self = of(cq);
-    if (!self.shows_emulated()) {
-      return self.vendor_.*kReader != nullptr ? (self.vendor_.*kReader)(cq) : Result{};
-    }
-    if constexpr (std::is_null_pointer_v<decltype(kField)>) {
-      return Result{};
-    } else {
-      return self.current_.*kField;
-    }
-  };
+// Calls `visit` with each reader of ibv_cq_ex and the field that holds its value.
+template <typename Visit>
+void ExtendedPoller::for_each_reader(Visit visit) {
+  visit.template operator()<&ibv_cq_ex::read_opcode, &Completion::opcode>();
+  visit.template operator()<&ibv_cq_ex::read_vendor_err, &Completion::vendor_err>();
+  visit.template operator()<&ibv_cq_ex::read_byte_len, &Completion::byte_len>();
+  visit.template operator()<&ibv_cq_ex::read_imm_data, &Completion::imm_data>();
+  visit.template operator()<&ibv_cq_ex::read_qp_num, &Completion::qp_num>();
+  visit.template operator()<&ibv_cq_ex::read_src_qp, &Completion::src_qp>();
+  visit.template operator()<&ibv_cq_ex::read_wc_flags, &Completion::wc_flags>();
+  visit.template operator()<&ibv_cq_ex::read_slid, &Completion::slid>();
+  visit.template operator()<&ibv_cq_ex::read_sl, &Completion::sl>();
+  visit.template operator()<&ibv_cq_ex::read_dlid_path_bits, &Completion::dlid_path_bits>();
+  visit.template operator()<&ibv_cq_ex::read_completion_ts, &Completion::timestamp>();
+  visit.template operator()<&ibv_cq_ex::read_completion_wallclock_ns, &Completion::wallclock_ns>();
+  visit.template operator()<&ibv_cq_ex::read_cvlan, &Completion::cvlan>();
+  visit.template operator()<&ibv_cq_ex::read_flow_tag, &Completion::flow_tag>();
 }
 
 void ExtendedPoller::take_over() {
-  take_over_reader<&ibv_cq_ex::read_opcode, &ibv_wc::opcode>();
-  take_over_reader<&ibv_cq_ex::read_vendor_err, &ibv_wc::vendor_err>();
-  take_over_reader<&ibv_cq_ex::read_byte_len, &ibv_wc::byte_len>();
-  take_over_reader<&ibv_cq_ex::read_imm_data, &ibv_wc::imm_data>();
-  take_over_reader<&ibv_cq_ex::read_qp_num, &ibv_wc::qp_num>();
-  take_over_reader<&ibv_cq_ex::read_src_qp, &ibv_wc::src_qp>();
-  take_over_reader<&ibv_cq_ex::read_wc_flags, &ibv_wc::wc_flags>();
-  take_over_reader<&ibv_cq_ex::read_slid, &ibv_wc::slid>();
-  take_over_reader<&ibv_cq_ex::read_sl, &ibv_wc::sl>();
-  take_over_reader<&ibv_cq_ex::read_dlid_path_bits, &ibv_wc::dlid_path_bits>();
-  take_over_reader<&ibv_cq_ex::read_completion_ts, nullptr>();
-  take_over_reader<&ibv_cq_ex::read_completion_wallclock_ns, nullptr>();
-  take_over_reader<&ibv_cq_ex::read_cvlan, nullptr>();
-  take_over_reader<&ibv_cq_ex::read_flow_tag, nullptr>();
+  for_each_reader([this]<auto kReader, auto kField>() {
+    using Result = decltype((vendor_.*kReader)(nullptr));
+    cq_.*kReader = [](ibv_cq_ex* cq) -> Result {
+      const ExtendedPoller& self = of(cq);
+      if (self.in_batch()) return self.current_.*kField;
+      return self.vendor_.*kReader != nullptr ? (self.vendor_.*kReader)(cq) : Result{};
+    };
+  });
   cq_.end_poll = [](ibv_cq_ex* cq) {
     ExtendedPoller& self = of(cq);
     self.in_batch() ? self.end() : self.vendor_.end_poll(cq);
@@ -64,18 +60,12 @@ int ExtendedPoller::start(const ibv_poll_cq_attr& attr) {
 }
 
 void ExtendedPoller::end() {
-  close_vendor();
   owner_.store({}, std::memory_order_relaxed);
   batch_.unlock();
 }
 
-void ExtendedPoller::close_vendor() {
-  if (std::exchange(vendor_open_, false)) vendor_.end_poll(&cq_);
-}
-
 // The sides take turns, so that neither starves the other.
 int ExtendedPoller::advance() try {
-  close_vendor();
   const int error = emulated_first_ ? try_emulated() : try_vendor();
   if (error != ENOENT) return error;
   return emulated_first_ ? try_vendor() : try_emulated();
@@ -83,24 +73,26 @@ int ExtendedPoller::advance() try {
   return errno_of(error);
 }
 
-// Each completion gets a batch of its own: vendors differ on what may follow a failed next_poll.
+// The vendor's batch ends at once. Its lock would otherwise be held while the program posts, and
+// vendors take that lock to arm the CQ or fail a queue pair, which the plugin does under its own.
 int ExtendedPoller::try_vendor() {
-  const auto qp_num_of = [](void* poller) {
-    auto& self = *static_cast<ExtendedPoller*>(poller);
-    return self.vendor_.read_qp_num != nullptr ? self.vendor_.read_qp_num(&self.cq_) : 0;
-  };
-  for (;;) {
+  do {
     ibv_poll_cq_attr attr{};
     if (const int error = vendor_.start_poll(&cq_, &attr)) return error;
-    vendor_open_ = true;
-    if (queue_.inspect(cq_.wr_id, cq_.status, qp_num_of, this)) break;
-    close_vendor();
-  }
+    current_ = {};
+    current_.wr_id = cq_.wr_id;
+    current_.status = cq_.status;
+    for_each_reader([this]<auto kReader, auto kField>() {
+      if (vendor_.*kReader != nullptr) current_.*kField = (vendor_.*kReader)(&cq_);
+    });
+    vendor_.end_poll(&cq_);
+  } while (!queue_.inspect(current_));
   emulated_first_ = true;
   return 0;
 }
 
 int ExtendedPoller::try_emulated() {
+  current_ = {};
   if (queue_.poll_emulated(1, &current_) == 0) return ENOENT;
   cq_.wr_id = current_.wr_id;
   cq_.status = current_.status;

@@ -16,20 +16,26 @@ class ExtendedPoller {
   void take_over();
 
  private:
+  // Only the device can know the added fields, so emulated completions show them as zero.
+  struct Completion : ibv_wc {
+    uint64_t timestamp;
+    uint64_t wallclock_ns;
+    uint32_t flow_tag;
+    uint16_t cvlan;
+  };
+
   static ExtendedPoller& of(ibv_cq_ex* cq);
-  template <auto kReader, auto kField>
-  void take_over_reader();
+  template <typename Visit>
+  static void for_each_reader(Visit visit);
 
   // False in a batch that the vendor began before take_over().
   [[nodiscard]] bool in_batch() const {
     return owner_.load(std::memory_order_relaxed) == std::this_thread::get_id();
   }
-  [[nodiscard]] bool shows_emulated() const { return in_batch() && !vendor_open_; }
   int start(const ibv_poll_cq_attr& attr);
   int advance();
   int try_vendor();
   int try_emulated();
-  void close_vendor();
   void end();
 
   CompletionQueue& queue_;
@@ -38,9 +44,8 @@ class ExtendedPoller {
   std::atomic<std::thread::id> owner_;
 
   Lock batch_;  // Held from start to end, before any other lock. Guards what follows.
-  bool vendor_open_ = false;
   bool emulated_first_ = false;
-  ibv_wc current_{};
+  Completion current_{};
 };
 
 }  // namespace verbshim
