@@ -29,7 +29,7 @@ constexpr size_t kMostUnpolled = 60;
 // Chooses each step, knowing just enough of the state to tell what a step must wait for.
 class Comparison {
  public:
-  explicit Comparison(uint64_t seed) : random_(seed) {
+  explicit Comparison(uint64_t seed) : random_(seed), crossed_(seed % 2 == 0) {
     for (size_t srq = 0; srq < World::kSrqs; ++srq) create_srq(srq);
     for (size_t index = 0; index < World::kMembers; ++index) create_member(index);
   }
@@ -109,9 +109,10 @@ class Comparison {
 
   void create_member(size_t index) {
     constexpr ibv_qp_type kTypes[] = {IBV_QPT_RC, IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD};
+    const size_t srq = below(World::kSrqs);
     const MemberSpec spec{.type = kTypes[below(4)],
-                          .srq = below(World::kSrqs),
-                          .cq = below(World::kCqs),
+                          .srq = srq,
+                          .cq = crossed_ ? below(World::kCqs) : srq,
                           .plain = one_in(8),
                           .extended = one_in(2)};
     members_[index] = {.spec = spec};
@@ -231,7 +232,7 @@ class Comparison {
 
   void arm() {
     const size_t cq = below(World::kCqs);
-    const bool solicited_only = one_in(2);
+    const bool solicited_only = !crossed_ && one_in(2);
     both("arm", to_string(cq) + (solicited_only ? " solicited" : ""),
          [&](World& world) { return world.arm(cq, solicited_only); });
   }
@@ -309,6 +310,8 @@ class Comparison {
   }
 
   std::mt19937_64 random_;
+  // Whether an SRQ feeds several CQs, which makes solicited-only arming a documented difference.
+  const bool crossed_;
   World native_{Side::native};
   World emulated_{Side::emulated};
   std::array<Member, World::kMembers> members_{};

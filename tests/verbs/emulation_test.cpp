@@ -133,11 +133,12 @@ TEST_F(EmulationLending, KeepsTheOrderForALoneMember) {
 TEST_F(EmulationLending, LetsTheDeviceRefuseALongMessage) {
   const Link link = rig.link();
   const auto entries = rig.post_many(16, kLarge);
+  rig.receive(entries[0], rig.send(link, kLarge));  // Staged while it was the only entry.
   rig.start_send(link, kLarge + 1);
   EXPECT_NE(rig.sender_status(), IBV_WC_SUCCESS);
   const ibv_wc wc = next_completion(rig.cq.get());
-  EXPECT_TRUE(wc.wr_id == entries[0].id && wc.status != IBV_WC_SUCCESS);
-  Arena::check_guards(entries[0], kLarge);
+  EXPECT_TRUE(wc.wr_id == entries[1].id && wc.status != IBV_WC_SUCCESS);
+  Arena::check_guards(entries[1], kLarge);
 }
 
 TEST_F(EmulationLending, ServesEveryMemberOfAProgramThatReposts) {
@@ -332,6 +333,32 @@ TEST_F(EmulationDifference, CopyGoesThroughTheCurrentMapping) {
   const Entry entry = memory.take(100);
   post_recv(rig.srq.get(), entry.id, entry.sge);
   rig.receive(entry, rig.send(links[1], 100));
+}
+
+TEST_F(EmulationDifference, MessageThatWaitedCountsAsSolicited) {
+  rig.send(links[1], 100);
+  check(ibv_req_notify_cq(rig.cq.get(), 1), "ibv_req_notify_cq");
+  rig.post(100);
+  EXPECT_EQ(next_cq_event(rig.channel.get()), rig.cq.get());
+}
+
+TEST_F(EmulationDifference, SecondCqOfAQueueWidensSolicitedOnlyArming) {
+  const Cq second = rig.device.make_cq(16, rig.channel.get());
+  const Link other = rig.link_to({.send_cq = second.get(), .srq = rig.srq.get()});
+  rig.post(100);
+  check(ibv_req_notify_cq(second.get(), 0), "ibv_req_notify_cq");
+  check(ibv_req_notify_cq(rig.cq.get(), 1), "ibv_req_notify_cq");
+  rig.send(links[1], 100);
+  EXPECT_EQ(next_cq_event(rig.channel.get()), rig.cq.get());
+}
+
+TEST(EmulationDifferenceAlone, LastWqeWaitsUntilTheFailedSendIsPolled) {
+  Rig rig;
+  const Link link = rig.link();
+  post_send(link.member.get(), {.sge = rig.inbox.take(8).sge, .opcode = IBV_WR_RDMA_WRITE});
+  EXPECT_FALSE(is_readable(rig.device.context()->async_fd, kQuietMs));
+  EXPECT_EQ(next_completion(rig.cq.get()).status, IBV_WC_REM_ACCESS_ERR);
+  rig.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED, link.member.get());
 }
 
 TEST_F(EmulationDifference, GrowthPastTheFactorFailsTheConnection) {

@@ -20,12 +20,23 @@ void arm(ibv_cq* cq, bool solicited_only = false) {
   check(ibv_req_notify_cq(cq, solicited_only ? 1 : 0), "ibv_req_notify_cq");
 }
 
-// Makes the device itself raise IBV_EVENT_SQ_DRAINED.
-void drain_send_queue(ibv_qp* qp) {
+// Makes the device itself raise an event for `qp`, and returns its type. Soft-RoCE has only the
+// first of these events, and the simulated device only the second.
+ibv_event_type provoke_event(ibv_qp* qp, ibv_qp* peer) {
   ibv_qp_attr attr{};
   attr.qp_state = IBV_QPS_SQD;
   attr.en_sqd_async_notify = 1;
-  check(ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY), "ibv_modify_qp");
+  if (ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY) == 0) {
+    return IBV_EVENT_SQ_DRAINED;
+  }
+  const Buffer source(peer->pd, 8);
+  post_send(peer, {.sge = source.sge(), .opcode = IBV_WR_RDMA_WRITE});
+  next_completion(peer->send_cq);
+  return IBV_EVENT_QP_ACCESS_ERR;
+}
+
+ibv_event_type provoke_event(const Link& link) {
+  return provoke_event(link.member.get(), link.sender.get());
 }
 
 // The member writes with a key that its peer never gave out.
@@ -339,14 +350,11 @@ TEST(SrqLastWqe, FailedMemberFlushesALaterSend) {
 TEST(SrqAsyncFd, CarriesTheDevicesEventsToo) {
   Rig rig;
   const Link member = rig.link();
-  const Link failing = rig.link();
   const Link plain = rig.link_to({});
-  drain_send_queue(member.member.get());
-  rig.expect_event(IBV_EVENT_SQ_DRAINED, member.member.get());
-  set_state(failing.member.get(), IBV_QPS_ERR);
-  rig.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED, failing.member.get());
-  drain_send_queue(plain.member.get());
-  rig.expect_event(IBV_EVENT_SQ_DRAINED, plain.member.get());
+  rig.expect_event(provoke_event(member), member.member.get());
+  set_state(member.member.get(), IBV_QPS_ERR);
+  rig.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED, member.member.get());
+  rig.expect_event(provoke_event(plain), plain.member.get());
   set_state(plain.member.get(), IBV_QPS_ERR);
   rig.expect_quiet();
 }
@@ -366,12 +374,12 @@ TEST(SrqAsyncFd, WakesAReaderThatBlockedBeforeTheFirstSrq) {
   const Srq srq = device.make_srq(4);
   const Qp qp = make_qp(device.pd(), {.send_cq = cq.get(), .srq = srq.get()});
   connect(qp.get(), address_of(qp.get()));
-  drain_send_queue(qp.get());
+  const ibv_event_type provoked = provoke_event(qp.get(), qp.get());
   for (Deadline deadline; read < 1;) deadline.pause("the device's event");
   set_state(qp.get(), IBV_QPS_ERR);
   for (Deadline deadline; read < 2;) deadline.pause("the SRQ's event");
   reader.join();
-  EXPECT_TRUE(events[0].event_type == IBV_EVENT_SQ_DRAINED && events[0].element.qp == qp.get());
+  EXPECT_TRUE(events[0].event_type == provoked && events[0].element.qp == qp.get());
   EXPECT_TRUE(events[1].event_type == IBV_EVENT_QP_LAST_WQE_REACHED &&
               events[1].element.qp == qp.get());
 }
@@ -412,8 +420,8 @@ TEST(SrqAsyncFd, ServesANonBlockingReaderUnderEdgeTriggeredEpoll) {
     EXPECT_FALSE(is_readable(fd, 0));
   };
   for (const Link& link : links) {
-    drain_send_queue(link.member.get());
-    expect_wake_up(IBV_EVENT_SQ_DRAINED, link.member.get());
+    const Link plain = rig.link_to({});
+    expect_wake_up(provoke_event(plain), plain.member.get());
     set_state(link.member.get(), IBV_QPS_ERR);
     expect_wake_up(IBV_EVENT_QP_LAST_WQE_REACHED, link.member.get());
   }

@@ -192,7 +192,8 @@ std::string World::send(size_t index, const SendSpec& message) {
 
 std::string World::send_to_empty(size_t index, uint32_t length) {
   const Member& member = members_[index];
-  rig_.start_send(member.link, length);
+  // A message that has waited for its entry counts as solicited, a documented difference.
+  rig_.start_send(member.link, length, {.flags = IBV_SEND_SIGNALED | IBV_SEND_SOLICITED});
   if (member.spec.type == IBV_QPT_UC) {
     const ibv_wc_status status = rig_.sender_status();
     await_write(member);
