@@ -27,7 +27,7 @@ show_logs() {
   for log in "$LOGS"/*.log; do
     [[ -s $log ]] || continue
     echo "     --- ${log##*/}"
-    tail -n "${GUEST_LOG_LINES:-40}" "$log" | sed 's/^/     /'
+    tail -n "${GUEST_LOG_LINES:-40}" "$log" | awk '{print "     " $0}'
   done
 }
 

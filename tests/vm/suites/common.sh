@@ -10,11 +10,15 @@ readonly COMPLAINT='^(verbshim: (warn|error)|libibverbs: Warning)'
 readonly RXE0_PINGPONG=(-d rxe0 -g 1)
 readonly RXE0_PERFTEST=(-d rxe0 -x 1 -F)
 
-# expect_emulation PATTERN: both ends logged it, and neither complained.
-expect_emulation() {
-  expect_both "$1"
+expect_no_complaint() {
   refute_log server "$COMPLAINT"
   refute_log client "$COMPLAINT"
+}
+
+# expect_emulation PATTERN: both ends logged it.
+expect_emulation() {
+  expect_both "$1"
+  expect_no_complaint
 }
 
 # srq_pair ADDRESS COMMAND...

@@ -1,11 +1,18 @@
 # shellcheck shell=bash
 # perftest with --use-srq on devices without an SRQ.
 
-on_roce() { srq_pair "$RXE0" "$1" "${RXE0_PERFTEST[@]}" --use-srq "${@:2}"; }
+# A client that only sends makes no SRQ.
+perftest_pair() {
+  VERBSHIM_LOG=info no_srq pair "$@"
+  expect_log server "$EMULATED_SRQ"
+  expect_no_complaint
+}
+
+on_roce() { perftest_pair "$RXE0" "$1" "${RXE0_PERFTEST[@]}" --use-srq "${@:2}"; }
 
 on_iwarp() {
   iwarp_device
-  srq_pair "$SIW0" ib_send_bw -d siw0 -F --use-srq -R -s 4096 -n 500 "$@"
+  perftest_pair "$SIW0" ib_send_bw -d siw0 -F --use-srq -R -s 4096 -n 500 "$@"
 }
 
 stream=(-s 4096 -n 1000)
@@ -17,7 +24,7 @@ check srq-send-bw-events on_roce ib_send_bw "${stream[@]}" -e
 check srq-send-bw-both-ways on_roce ib_send_bw "${stream[@]}" -b
 check srq-send-bw-all-sizes on_roce ib_send_bw -a -n 5
 check srq-send-bw-ud on_roce ib_send_bw -c UD -s 1024 -n 500
-check srq-send-lat on_roce ib_send_lat -s 64 -n 500
-check srq-send-lat-rdma-cm on_roce ib_send_lat -s 64 -n 500 -R
+check srq-send-lat on_roce ib_send_lat -s 64 -n "$(full_or_short 500 100)"
+check srq-send-lat-rdma-cm on_roce ib_send_lat -s 64 -n "$(full_or_short 500 100)" -R
 check srq-send-bw-iwarp on_iwarp
 check srq-send-bw-iwarp-events on_iwarp -e
