@@ -13,6 +13,9 @@ target_compile_options(verbshim_sim PRIVATE -fno-strict-aliasing)
 # Everything that the tests labelled "sim" need, for sanitizer builds.
 add_custom_target(sim_tests)
 add_dependencies(sim_tests verbshim_sim)
+# The same for the quick tests labelled "cross", which run under qemu-user.
+add_custom_target(cross_tests)
+add_dependencies(cross_tests verbshim_sim)
 
 # verbshim_sim_test(NAME COMMAND program [argument...] [ENVIRONMENT name=value...] [LABELS label...])
 # A test with the label "sim" that runs with the simulated device and the plugin preloaded.

@@ -1,0 +1,233 @@
+// Steady traffic on the simulated device, with callgrind's counting switched on around it.
+// Each dump is named "<row> <messages or calls>". The arguments select rows by their beginning.
+
+#include <valgrind/callgrind.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "tests/support/support.h"
+
+namespace verbshim::test {
+namespace {
+
+constexpr uint32_t kSize = 64;
+constexpr uint32_t kSlot = kSize + kGrhSize;
+constexpr uint32_t kDepth = 512;
+constexpr int kLargestBatch = 64;
+constexpr int kWindows = 3;
+constexpr int kPerWindow = 1024;
+
+std::vector<std::string> selected;
+
+bool wanted(const std::string& row) {
+  return selected.empty() || std::ranges::any_of(selected, [&](const std::string& start) {
+           return row.starts_with(start) || start.starts_with(row);
+         });
+}
+
+struct Counting {
+  Counting() { CALLGRIND_TOGGLE_COLLECT; }
+  Counting(const Counting&) = delete;
+  Counting& operator=(const Counting&) = delete;
+  ~Counting() { CALLGRIND_TOGGLE_COLLECT; }
+};
+
+// `step` handles `batch` messages or calls. `warm_up` of them go uncounted first.
+void measure(const std::string& row, int batch, int warm_up, const std::function<void()>& step) {
+  if (!wanted(row)) return;
+  for (int done = 0; done < warm_up; done += batch) step();
+  const std::string label = row + " " + std::to_string(kPerWindow);
+  CALLGRIND_START_INSTRUMENTATION;
+  for (int window = 0; window < kWindows; ++window) {
+    CALLGRIND_ZERO_STATS;
+    for (int done = 0; done < kPerWindow; done += batch) step();
+    CALLGRIND_DUMP_STATS_AT(label.c_str());
+  }
+  CALLGRIND_STOP_INSTRUMENTATION;
+}
+
+int poll_successes(ibv_cq* cq, int most) {
+  std::array<ibv_wc, kLargestBatch> done;
+  const int count = ibv_poll_cq(cq, most, done.data());
+  const auto failed = [](const ibv_wc& wc) { return wc.status != IBV_WC_SUCCESS; };
+  if (count < 0 || std::any_of(done.begin(), done.begin() + count, failed)) {
+    throw_error(EIO, "ibv_poll_cq");
+  }
+  return count;
+}
+
+void collect(ibv_cq* cq, int count) {
+  for (Deadline deadline; (count -= poll_successes(cq, count)) != 0;) deadline.pause("completions");
+}
+
+struct Side {
+  explicit Side(const char* name) : device(name) {}
+
+  // Receives for one call.
+  ibv_recv_wr* chain(int count) {
+    for (int i = 0; i < count; ++i) {
+      sges[i] = buffer.sge(size_t{next_slot++ % kDepth} * kSlot, kSlot);
+      receives[i] = {next_slot, i + 1 < count ? &receives[i + 1] : nullptr, &sges[i], 1};
+    }
+    return receives.data();
+  }
+  void post(ibv_srq* srq, int count) { check(ibv_post_srq_recv(srq, chain(count), &bad), "post"); }
+  void post(ibv_qp* qp, int count) { check(ibv_post_recv(qp, chain(count), &bad), "post"); }
+
+  Device device;
+  Cq cq = device.make_cq(2 * kDepth);
+  Buffer buffer{device.pd(), size_t{kDepth} * kSlot};
+  uint32_t next_slot = 0;
+  std::array<ibv_sge, kLargestBatch> sges{};
+  std::array<ibv_recv_wr, kLargestBatch> receives{};
+  ibv_recv_wr* bad = nullptr;
+};
+
+// Connections from a context that emulates nothing to the members of one SRQ.
+struct Fan {
+  explicit Fan(int connections) {
+    for (uint32_t i = 0; i < kDepth; ++i) to.post(srq.get(), 1);
+    for (int i = 0; i < connections; ++i) {
+      senders.push_back(make_qp(from.device.pd(), {.send_cq = from.cq.get()}));
+      members.push_back(make_qp(to.device.pd(), {.send_cq = to.cq.get(), .srq = srq.get()}));
+      connect_pair(senders.back().get(), members.back().get());
+    }
+  }
+
+  // The connections take turns.
+  void transfer(int batch) {
+    for (int i = 0; i < batch; ++i) {
+      post_send(senders[turn++ % senders.size()].get(), {.sge = from.buffer.sge(0, kSize)});
+    }
+    {
+      const Counting counting;
+      collect(to.cq.get(), batch);
+      to.post(srq.get(), batch);
+    }
+    collect(from.cq.get(), batch);
+  }
+
+  Side from{"sim0"};
+  Side to{"sim1"};
+  Srq srq = to.device.make_srq(kDepth);
+  std::vector<Qp> senders;
+  std::vector<Qp> members;
+  size_t turn = 0;
+};
+
+void measure_srq(int connections) {
+  const std::string suffix = "." + std::to_string(connections);
+  if (!wanted("srq.single" + suffix) && !wanted("srq.batch16" + suffix) &&
+      !wanted("empty_poll" + suffix)) {
+    return;
+  }
+  Fan fan(connections);
+  const int warm_up = 2 * std::max(connections, kPerWindow);
+  measure("srq.single" + suffix, 1, warm_up, [&] { fan.transfer(1); });
+  measure("srq.batch16" + suffix, 16, warm_up, [&] { fan.transfer(16); });
+  measure("empty_poll" + suffix, 1, 16, [&] {
+    const Counting counting;
+    poll_successes(fan.to.cq.get(), 16);
+  });
+}
+
+// Each verb of a plain queue pair on its own plain CQ.
+void measure_plain(const std::string& prefix, Side& side) {
+  const Cq cq = side.device.make_cq();
+  const Qp qp = make_qp(side.device.pd(), {.send_cq = cq.get()});
+  connect(qp.get(), address_of(qp.get()));
+  const std::array<std::pair<const char*, std::function<void()>>, 3> calls{{
+      {"post_recv", [&] { side.post(qp.get(), 1); }},
+      {"post_send", [&] { post_send(qp.get(), {.sge = side.buffer.sge(0, kSize)}); }},
+      {"poll_cq", [&] { collect(cq.get(), 2); }},
+  }};
+  for (const auto& counted : calls) {
+    measure(prefix + counted.first, 1, 16, [&] {
+      for (const auto& call : calls) {
+        std::optional<Counting> counting;
+        if (&call == &counted) counting.emplace();
+        call.second();
+      }
+    });
+  }
+}
+
+// Counts everything at both ends: the posts, one call for each batch, and every poll.
+template <class Queue>
+void measure_both_ends(const std::string& prefix, Side& from, ibv_qp* sender, ibv_send_wr request,
+                       Side& to, Queue* queue) {
+  for (uint32_t i = 0; i < kDepth; ++i) to.post(queue, 1);
+  ibv_sge sge = from.buffer.sge(0, kSize);
+  request.sg_list = &sge;
+  request.num_sge = 1;
+  request.opcode = IBV_WR_SEND;
+  request.send_flags = IBV_SEND_SIGNALED;
+  for (const int batch : {1, 16, kLargestBatch}) {
+    std::vector<ibv_send_wr> requests(batch, request);
+    for (int i = 1; i < batch; ++i) requests[i - 1].next = &requests[i];
+    const auto transfer = [&] {
+      const Counting counting;
+      ibv_send_wr* bad = nullptr;
+      check(ibv_post_send(sender, requests.data(), &bad), "ibv_post_send");
+      int to_receive = batch;
+      int to_complete = batch;
+      for (Deadline deadline;; deadline.pause("completions")) {
+        if (const int count = to_receive != 0 ? poll_successes(to.cq.get(), to_receive) : 0) {
+          to_receive -= count;
+          to.post(queue, count);
+        }
+        if (to_complete != 0) to_complete -= poll_successes(from.cq.get(), to_complete);
+        if (to_receive == 0 && to_complete == 0) return;
+      }
+    };
+    measure(prefix + (batch == 1 ? "single" : "batch" + std::to_string(batch)), batch, kPerWindow,
+            transfer);
+  }
+}
+
+void measure_rd() {
+  const ScopedEnv rd("VERBSHIM_RD", "require");
+  Side from("sim0");
+  Side to("sim1");
+  const auto make_endpoint = [](const Side& side) {
+    Qp qp = make_qp(side.device.pd(),
+                    {.type = IBV_QPT_UD, .send_cq = side.cq.get(), .recv_depth = kDepth});
+    activate_ud(qp.get());
+    return qp;
+  };
+  const Qp sender = make_endpoint(from);
+  const Qp receiver = make_endpoint(to);
+  const Ah ah = from.device.make_ah(to.device.gid());
+  ibv_send_wr request{};
+  request.wr.ud = {ah.get(), receiver->qp_num, kQkey};
+  measure_both_ends("rd.", from, sender.get(), request, to, receiver.get());
+}
+
+void run() {
+  if (wanted("untouched.")) {
+    Side side("sim0");
+    measure_plain("untouched.", side);
+  }
+  if (wanted("plain.")) {
+    Fan fan(1);
+    measure_plain("plain.", fan.to);
+  }
+  for (const int connections : {1, 64, 4096}) measure_srq(connections);
+  if (wanted("rd.")) measure_rd();
+}
+
+}  // namespace
+}  // namespace verbshim::test
+
+int main(int argc, char** argv) try {
+  verbshim::test::selected.assign(argv + 1, argv + argc);
+  verbshim::test::run();
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}
