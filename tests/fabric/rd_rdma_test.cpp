@@ -216,5 +216,26 @@ TEST_F(RdAtomic, AWriteWithImmediateDataTakesAReceive) {
   check_payload(remote_.bytes(), 1);
 }
 
+// For runs in which something outside keeps breaking connections.
+using RdUnderFire = RdAtomic;
+
+TEST_F(RdUnderFire, AnAtomicOperationRunsAtMostOnce) {
+  const Send add = remote_access(1, IBV_WR_ATOMIC_FETCH_AND_ADD, local_.sge(0, 8), remote_);
+  uint64_t least = 0;
+  uint64_t most = 0;
+  int failures = 0;
+  for (Deadline deadline(4 * kPatienceMs); failures < 6 || least != most;) {
+    if (initiator_.perform(target_.address(), add, {1}) == IBV_WC_SUCCESS) {
+      ASSERT_GE(first_word(local_), least);
+      ASSERT_LE(first_word(local_), most);
+      least = most = first_word(local_) + 1;
+    } else {
+      ++failures;
+      ++most;
+    }
+    deadline.pause("broken connections");
+  }
+}
+
 }  // namespace
 }  // namespace verbshim::test

@@ -5,7 +5,7 @@
 start_traffic() {
   local word pids
   mkfifo "$LOGS/to-traffic" "$LOGS/from-traffic"
-  LD_PRELOAD=${TRAFFIC_PRELOAD:-} "$BUILD/tests/fabric/rd_traffic" --hold "$@" \
+  LD_PRELOAD=${PRELOAD:-} "$BUILD/tests/fabric/rd_traffic" --hold "$@" \
     <"$LOGS/to-traffic" >"$LOGS/from-traffic" 2>"$LOGS/traffic.log" &
   traffic=$!
   exec {to_traffic}>"$LOGS/to-traffic" {from_traffic}<"$LOGS/from-traffic"
@@ -65,12 +65,12 @@ interrupted_stream() {
   finish_traffic
 }
 
+under_fire() { PRELOAD=$BUILD/tests/fabric/libconnection_killer.so KILL_EVERY_MS=500 "$@"; }
 kills() { grep -c '^killed queue pair' "$LOGS/traffic.log"; }
 has_been_killed() { (($(kills) >= $1)); }
 
 killed_stream() {
-  TRAFFIC_PRELOAD=$BUILD/tests/fabric/libconnection_killer.so KILL_EVERY_MS=500 \
-    start_traffic --longest 12000 "$@"
+  under_fire start_traffic --longest 12000 "$@"
   wait_until 100 has_been_killed "$(full_or_short 200 12)"
   finish_traffic
   note "$(kills) queue pairs were killed"

@@ -6,12 +6,19 @@ source "$SOURCE/tests/fabric/streams.sh"
 
 # gtest PROGRAM FILTER
 gtest() {
-  "$BUILD/tests/fabric/$1" --gtest_brief=1 --gtest_filter="${GUEST_FILTER:-$2}" &>"$LOGS/gtest.log"
+  LD_PRELOAD=${PRELOAD:-} "$BUILD/tests/fabric/$1" --gtest_brief=1 \
+    --gtest_filter="${GUEST_FILTER:-$2}" &>"$LOGS/gtest.log"
   expect_log gtest 'PASSED.* [1-9][0-9]* test'
   note "$(grep PASSED "$LOGS/gtest.log")"
 }
 
 link_local() { TEST_GID_INDEX=0 "$@"; }
+
+small_pool_with_loss() {
+  impair_link loss 1%
+  VERBSHIM_POOL_SIZE=6 "$@"
+  (($(dropped_packets) > 0)) || fail "no packet was lost"
+}
 
 examples() {
   local example
@@ -27,16 +34,18 @@ one_is_killed() {
 }
 
 check examples examples
-check rd-behaviour on_cable gtest fabric_tests 'Rd*-RdReusedNumber.*:*Multicast*'
+check rd-behaviour on_cable gtest fabric_tests 'Rd*-RdReusedNumber.*:RdUnderFire.*:*Multicast*'
 check rd-processes on_cable gtest fabric_process_tests 'RdProcesses.*'
 check rd-link-local on_cable link_local gtest fabric_tests \
   'RdDatagram.*MixedSizes*:*FromTheGrh:*ReachAnyPeer:*Multicast*'
+check rd-atomics-under-fire on_cable under_fire gtest fabric_tests 'RdUnderFire.*'
 check rd-iwarp-behaviour on_iwarp gtest fabric_tests \
-  'Rd*-RdMixed.*:RdAtomic.*'
+  'Rd*-RdMixed.*:RdAtomic.*:RdUnderFire.*'
 check rd-iwarp-restart on_iwarp gtest fabric_process_tests 'RdReusedNumber.*'
 
 check xrc-behaviour on_cable gtest fabric_tests '*Xrc*'
 check xrc-processes on_cable gtest fabric_process_tests 'Xrc*'
+check xrc-small-pool-loss on_cable small_pool_with_loss gtest fabric_process_tests '*EightProcesses*'
 
 check stream-loss on_cable lossy_stream
 check stream-outage on_cable interrupted_stream
