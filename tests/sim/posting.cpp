@@ -60,7 +60,6 @@ bool set_payload(const Qp& qp, Send& send, const ibv_sge* parts, size_t count) {
   for (size_t i = 0; i < count; ++i) {
     if ((send.wr.send_flags & IBV_SEND_INLINE) == 0) {
       send.length += parts[i].length;
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): verbs pass addresses as integers.
     } else if (!append_inline(qp, send, reinterpret_cast<void*>(parts[i].addr), parts[i].length)) {
       return false;
     }

@@ -10,7 +10,6 @@
 
 // libibverbs' entry points for providers, which have no installed header.
 extern "C" {
-// NOLINTNEXTLINE(bugprone-reserved-identifier)
 void* _verbs_init_and_alloc_context(ibv_device* device, int command_fd, size_t size,
                                     size_t offset_of_context, uint32_t driver_id);
 void verbs_set_ops(verbs_context* context, const void* table);

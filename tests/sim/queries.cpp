@@ -10,6 +10,8 @@
 namespace sim {
 namespace {
 
+__be64 guid_of(const Host& host) { return htobe64(0x0200'0000'0000'0001U + host.index); }
+
 int gid_count() { return network().personality.link == Link::infiniband ? 1 : 2; }
 
 int query_device(ibv_context* context, const ibv_query_device_ex_input* /*input*/,
@@ -18,7 +20,7 @@ int query_device(ibv_context* context, const ibv_query_device_ex_input* /*input*
   if (fails("query_device")) return errno;
   ibv_device_attr_ex extended{};
   ibv_device_attr& attr = extended.orig_attr;
-  attr.node_guid = attr.sys_image_guid = ibv_get_device_guid(context->device);
+  attr.node_guid = attr.sys_image_guid = guid_of(host_of(context));
   attr.max_mr_size = UINT64_MAX;
   attr.page_size_cap = 4096;
   attr.max_qp = attr.max_cq = attr.max_mr = attr.max_mw = attr.max_pd = attr.max_ah = 1 << 20;
@@ -76,16 +78,14 @@ void add_query_ops(Ops& ops) {
 }
 
 SIM_EXPORT __be64 ibv_get_device_guid(ibv_device* device) {
-  return htobe64(0x0200'0000'0000'0001U + static_cast<Host*>(device)->index);
+  return guid_of(*static_cast<Host*>(device));
 }
 
-// NOLINTNEXTLINE(bugprone-reserved-identifier)
 SIM_EXPORT int _ibv_query_gid_ex(ibv_context* context, uint32_t port_num, uint32_t gid_index,
                                  ibv_gid_entry* entry, uint32_t /*flags*/, size_t /*entry_size*/) {
   return query_gid(context, port_num, gid_index, *entry);
 }
 
-// NOLINTNEXTLINE(bugprone-reserved-identifier)
 SIM_EXPORT ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries,
                                         size_t max_entries, uint32_t /*flags*/,
                                         size_t /*entry_size*/) {

@@ -1,5 +1,61 @@
-add_executable(unit_tests cm_peer.cpp simulator_test.cpp)
-target_link_libraries(unit_tests PRIVATE verbshim_sim verbshim_test_support GTest::gtest_main)
-add_test(NAME unit.simulator COMMAND unit_tests --gtest_filter=Simulator.*)
-set_tests_properties(unit.simulator PROPERTIES LABELS sim)
+# Optimising these would cost more build time than it saves in running them.
+add_compile_options(-O0 -g1)
+add_compile_definitions(
+  "PLUGIN_PATH=\"$<TARGET_FILE:verbshim>\"" "DEVICE_PATH=\"$<TARGET_FILE:verbshim_sim>\"")
+
+add_executable(unit_tests cm_peer.cpp fixture.cpp hooking_test.cpp rigs.cpp swarm.cpp)
+target_link_libraries(unit_tests PRIVATE
+  verbshim_sim verbshim_test_support GTest::gtest ${CMAKE_DL_LIBS})
+add_dependencies(unit_tests verbshim)
 add_dependencies(sim_tests unit_tests)
+add_dependencies(cross_tests unit_tests)
+
+# unit_test(NAME FILTER [label...]) runs the GoogleTest cases that FILTER selects.
+function(unit_test name filter)
+  add_test(NAME unit.${name} COMMAND unit_tests --gtest_brief=1 --gtest_filter=${filter})
+  set_tests_properties(unit.${name} PROPERTIES LABELS "sim;${ARGN}" TIMEOUT 600)
+  if(VERBSHIM_SANITIZE)
+    set_tests_properties(unit.${name} PROPERTIES
+      ENVIRONMENT "TEST_INSTRUMENTED=1;TSAN_OPTIONS=die_after_fork=0")
+  endif()
+endfunction()
+
+unit_test(hooking Hooking.* cross)
+
+# These replace dlsym and operator new, as the sanitizers do.
+if(NOT VERBSHIM_SANITIZE)
+  add_executable(loader_tests loader_test.cpp)
+  target_link_libraries(loader_tests PRIVATE PkgConfig::ibverbs GTest::gtest_main ${CMAKE_DL_LIBS})
+  set_target_properties(loader_tests PROPERTIES ENABLE_EXPORTS ON)
+  add_dependencies(loader_tests verbshim verbshim_sim)
+  add_dependencies(unit_tests loader_tests)
+  add_test(NAME unit.loader COMMAND loader_tests --gtest_brief=1)
+  add_test(NAME unit.no_exports COMMAND ${CMAKE_NM} --dynamic --defined-only $<TARGET_FILE:verbshim>)
+  set_tests_properties(unit.no_exports PROPERTIES FAIL_REGULAR_EXPRESSION "[a-zA-Z]")
+  set_tests_properties(unit.loader unit.no_exports PROPERTIES LABELS "sim;cross")
+endif()
+
+if(CMAKE_CROSSCOMPILING)
+  return()
+endif()
+
+target_sources(unit_tests PRIVATE
+  failure_test.cpp process_test.cpp rd_swarm_test.cpp simulator_test.cpp srq_device_test.cpp
+  srq_model_test.cpp)
+unit_test(simulator Simulator.*)
+unit_test(srq Srq*)
+unit_test(failing_call FailingCall.*)
+unit_test(process Threads.*:Process.*)
+unit_test(rd Rd*)
+
+if(NOT VERBSHIM_SANITIZE)
+  target_sources(unit_tests PRIVATE heap_test.cpp)
+  unit_test(heap Heap.*)
+
+  add_test(NAME unit.valgrind COMMAND
+    valgrind -q --fair-sched=yes --leak-check=full --errors-for-leak-kinds=definite
+    --show-leak-kinds=definite --error-exitcode=1 $<TARGET_FILE:unit_tests> --gtest_brief=1
+    --gtest_filter=-Heap.*:Threads.*:*4096)
+  set_tests_properties(unit.valgrind PROPERTIES
+    ENVIRONMENT TEST_INSTRUMENTED=1 LABELS valgrind TIMEOUT 900)
+endif()

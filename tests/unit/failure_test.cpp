@@ -1,0 +1,75 @@
+// Each device call of a scenario fails in turn. The program must see success or an error, never a
+// hang or wrong data, and must be able to release everything.
+
+#include <stdexcept>
+#include <system_error>
+
+#include "tests/unit/fixture.h"
+
+namespace verbshim::test {
+namespace {
+
+class FailingCall : public PersonalityTest {
+ protected:
+  void sweep(void (*scenario)()) {
+    const ScopedEnv quiet("VERBSHIM_LOG", "error");
+    int call = 1;
+    for (bool injected = true; injected && !HasFailure(); ++call) {
+      sim::reset(2, GetParam());
+      sim::fail_call(call);
+      const std::string log = log_of([&] { run(scenario); });
+      injected = sim::failed_call() != nullptr;
+      SCOPED_TRACE("call " + std::to_string(call) + ", " +
+                   (injected ? sim::failed_call() : "which was never made") + "; log:\n" + log);
+      EXPECT_TRUE(injected || error_.empty()) << error_;
+      EXPECT_TRUE(acceptable_) << error_;
+      expect_nothing_left();
+    }
+    EXPECT_GT(call, 20);
+  }
+
+ private:
+  void run(void (*scenario)()) {
+    error_.clear();
+    acceptable_ = true;
+    try {
+      scenario();
+    } catch (const std::system_error& error) {
+      error_ = error.what();
+      acceptable_ = error.code().value() != ETIMEDOUT;
+    } catch (const std::logic_error& wrong_data) {
+      error_ = wrong_data.what();
+      acceptable_ = false;
+    } catch (const std::runtime_error& error) {
+      error_ = error.what();
+    }
+  }
+
+  std::string error_;
+  bool acceptable_ = true;
+};
+
+INSTANTIATE_TEST_SUITE_P(, FailingCall, testing::Values(sim::plain, sim::erdma),
+                         testing::PrintToStringParamName());
+
+void use_srq() {
+  SrqRig rig(4);
+  rig.post(2);
+  rig.connect();
+  rig.connect();
+  for (const Connection& connection : rig.connections) {
+    check(ibv_req_notify_cq(rig.to.cq.get(), 0), "ibv_req_notify_cq");
+    rig.post();
+    rig.send(connection);
+    next_cq_event(rig.to.channel.get());
+    rig.receive();
+    for (int i = 0; i < 3; ++i) rig.exchange(connection);
+  }
+  set_state(rig.connections.front().member.get(), IBV_QPS_ERR);
+  next_async_event(rig.to.device.context());
+}
+
+TEST_P(FailingCall, InSrq) { sweep(use_srq); }
+
+}  // namespace
+}  // namespace verbshim::test

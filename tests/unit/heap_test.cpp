@@ -1,0 +1,107 @@
+// What the plugin takes from the heap, seen by replacing operator new for the whole process.
+
+#include <malloc.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <new>
+
+#include "tests/unit/fixture.h"
+#include "tests/unit/swarm.h"
+
+namespace {
+
+std::atomic<int64_t> allocations;
+std::atomic<int64_t> live_bytes;
+
+void* counted(void* block) {
+  if (block == nullptr) throw std::bad_alloc();
+  ++allocations;
+  live_bytes += static_cast<int64_t>(malloc_usable_size(block));
+  return block;
+}
+
+void release(void* block) {
+  live_bytes -= static_cast<int64_t>(malloc_usable_size(block));
+  std::free(block);
+}
+
+}  // namespace
+
+void* operator new(size_t size) { return counted(std::malloc(size)); }
+void* operator new(size_t size, std::align_val_t to) { return counted(memalign(size_t(to), size)); }
+void operator delete(void* block) noexcept { release(block); }
+void operator delete(void* block, size_t /*size*/) noexcept { release(block); }
+void operator delete(void* block, std::align_val_t /*to*/) noexcept { release(block); }
+void operator delete(void* block, size_t /*size*/, std::align_val_t /*to*/) noexcept {
+  release(block);
+}
+
+namespace verbshim::test {
+namespace {
+
+// The simulated device's own queues also grow while they warm up.
+int64_t allocations_once_warm(const std::function<void()>& traffic) {
+  for (int round = 0; round < 300; ++round) traffic();
+  const int64_t before = allocations;
+  for (int round = 0; round < 300; ++round) traffic();
+  return allocations - before;
+}
+
+using Heap = PluginTest;
+
+TEST_F(Heap, SteadySrqTrafficAllocatesNothing) {
+  SrqRig rig;
+  rig.post(64);
+  for (int i = 0; i < 4; ++i) rig.connect();
+  const auto traffic = [&] {
+    for (const Connection& connection : rig.connections) {
+      for (int i = 0; i < 8; ++i) rig.send(connection);
+      for (int i = 0; i < 8; ++i) rig.receive();
+      rig.post(8);
+    }
+  };
+  EXPECT_EQ(allocations_once_warm(traffic), 0);
+}
+
+TEST_F(Heap, SteadyRdTrafficAllocatesNothing) {
+  for (const uint32_t length : {64, 20'000}) {
+    Swarm swarm(2, 2, length);
+    const auto traffic = [&] {
+      for (uint32_t i = 0; i < 16; ++i) swarm.send(i % 4, (i + 1) % 4, length);
+      swarm.drain();
+    };
+    EXPECT_EQ(allocations_once_warm(traffic), 0) << length << " bytes";
+  }
+}
+
+// What endpoint 0 gives back when it is destroyed, after talking both ways with `peers` others
+// that each have a host of their own.
+int64_t kept_by_a_hub(uint32_t peers) {
+  sim::reset(static_cast<int>(peers) + 1);
+  Swarm swarm(peers + 1, 1);
+  for (uint32_t peer = 1; peer <= peers; ++peer) {
+    swarm.send(0, peer);
+    swarm.send(peer, 0);
+    swarm.drain();
+  }
+  // One RC queue pair on each host wakes its CQ.
+  for (Deadline deadline; sim::usage().rc_qps > peers + 1;) deadline.pause("idle pools to empty");
+  swarm.drop_address_handles();
+  const int64_t before = live_bytes;
+  swarm.destroy(0);
+  return before - live_bytes;
+}
+
+TEST_F(Heap, IdlePeerCostsAtMost256Bytes) {
+  const ScopedEnv size("VERBSHIM_POOL_SIZE", "4");
+  const ScopedEnv idle("VERBSHIM_POOL_IDLE", "100ms");
+  const int64_t with_few = kept_by_a_hub(16);
+  const int64_t each = (kept_by_a_hub(16 + 200) - with_few) / 200;
+  RecordProperty("bytes_per_idle_peer", static_cast<int>(each));
+  EXPECT_GT(with_few, 0);
+  EXPECT_LE(each, 256);
+}
+
+}  // namespace
+}  // namespace verbshim::test
