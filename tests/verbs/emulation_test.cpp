@@ -162,6 +162,35 @@ TEST_F(EmulationLending, GetsEntriesBackFromMembersThatGo) {
   rig.expect_quiet();
 }
 
+// Soft-RoCE cannot register memory in these ways.
+
+TEST(SimulatedRegion, ThatIsZeroBasedIsAddressedByOffset) {
+  Rig rig;
+  const Link link = rig.link();
+  Arena memory(Buffer(rig.device.pd(), 4096, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_ZERO_BASED));
+  Entry entry = memory.take(100);
+  entry.sge.addr -= memory.buffer().address();
+  post_recv(rig.srq.get(), entry.id, entry.sge);
+  rig.receive(entry, rig.send(link, 100));
+}
+
+TEST(SimulatedRegion, LosesAndRegainsWriteAccess) {
+  Rig rig;
+  const Link link = rig.link();
+  const auto set_access = [&](int access) {
+    return ibv_rereg_mr(rig.inbox.buffer().mr(), IBV_REREG_MR_CHANGE_ACCESS, nullptr, nullptr, 0,
+                        access);
+  };
+  const Entry entry = rig.post(100);
+  ASSERT_EQ(set_access(IBV_ACCESS_REMOTE_READ), 0);
+  rig.start_send(link, 100);
+  EXPECT_NE(next_completion(rig.cq.get()).status, IBV_WC_SUCCESS);
+  Arena::check_guards(entry, 0);
+  next_completion(rig.peer_cq.get());
+  ASSERT_EQ(set_access(IBV_ACCESS_LOCAL_WRITE), 0);
+  rig.exchange(rig.link());
+}
+
 // The simulated device takes a memory file for a dma-buf.
 class SimulatedDmaBuf : public testing::Test {
  protected:
@@ -254,16 +283,6 @@ TEST(EmulationFollowsSpec, LastWqeComesOncePerFailure) {
   set_state(link.member.get(), IBV_QPS_ERR);
   rig.send(link, 10);
   rig.expect_quiet();
-}
-
-TEST(EmulationFollowsSpec, ZeroBasedRegionIsAddressedByOffset) {
-  Rig rig;
-  const Link link = rig.link();
-  Arena memory(Buffer(rig.device.pd(), 4096, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_ZERO_BASED));
-  Entry entry = memory.take(100);
-  entry.sge.addr -= memory.buffer().address();
-  post_recv(rig.srq.get(), entry.id, entry.sge);
-  rig.receive(entry, rig.send(link, 100));
 }
 
 // Each of these is a row of the table in docs/guarantees.md.

@@ -188,23 +188,6 @@ TEST(KernelVerbs, SendWithInvalidateRevokesAWindow) {
   EXPECT_EQ(rig.sender_status(), IBV_WC_REM_ACCESS_ERR);
 }
 
-TEST(KernelVerbs, RegionLosesAndRegainsWriteAccess) {
-  Rig rig;
-  const Link link = rig.link();
-  const auto set_access = [&](int access) {
-    return ibv_rereg_mr(rig.inbox.buffer().mr(), IBV_REREG_MR_CHANGE_ACCESS, nullptr, nullptr, 0,
-                        access);
-  };
-  const Entry entry = rig.post(100);
-  ASSERT_EQ(set_access(IBV_ACCESS_REMOTE_READ), 0);
-  rig.start_send(link, 100);
-  EXPECT_NE(next_completion(rig.cq.get()).status, IBV_WC_SUCCESS);
-  Arena::check_guards(entry, 0);
-  next_completion(rig.peer_cq.get());
-  ASSERT_EQ(set_access(IBV_ACCESS_LOCAL_WRITE), 0);
-  rig.exchange(rig.link());
-}
-
 TEST(KernelVerbs, MemberJoinsAMulticastGroup) {
   Rig rig;
   const Link link = rig.link(IBV_QPT_UD);

@@ -4,7 +4,7 @@
 export TEST_DEVICE=rxe0 TEST_ADDRESS=$RXE0
 
 srq_tests() {
-  "$BUILD/tests/verbs/srq_tests" --gtest_brief=1 --gtest_filter="$1" | tee "$LOGS/tests.log"
+  "$BUILD/tests/verbs/srq_tests" --gtest_brief=1 --gtest_filter="$1" >"$LOGS/tests.log"
   expect_log tests 'PASSED.* [1-9][0-9]* tests?\.'
   note "$(grep -E 'PASSED|pinned at most' "$LOGS/tests.log")"
 }
