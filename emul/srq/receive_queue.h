@@ -120,7 +120,7 @@ class ReceiveQueue final : public Engine {
   void release(Slot& slot);
   void deepen(Member& member);
   void plan(Member& member);
-  [[nodiscard]] uint64_t allowance(const Member& member) const;
+  [[nodiscard]] uint64_t allowance() const;
   [[nodiscard]] uint64_t pinned() const;
   [[nodiscard]] bool needs_full_depth(const Member& member) const {
     return full_depth_ && member.type == IBV_QPT_RC;
@@ -158,7 +158,9 @@ class ReceiveQueue final : public Engine {
   uint32_t sharing_shift_ = 0;  // 0 with one member; with several, enough to lift any limit.
   uint32_t member_count_ = 0;
   uint32_t lossy_count_ = 0;
-  uint32_t deepest_ = 0;  // No member wants more.
+  uint32_t supplied_count_ = 0;  // Members that hold a receive.
+  uint64_t staged_bytes_ = 0;    // What they hold; a loan counts as nothing.
+  uint32_t deepest_ = 0;         // No member wants more.
   uint32_t pass_ = 0;
   uint32_t refusals_ = 0;
   bool lending_ = false;

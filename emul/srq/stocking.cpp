@@ -9,6 +9,8 @@ namespace {
 constexpr uint32_t kGrowthFactor = 4;
 // First depths take at most this part of the budget, so that the rest can follow traffic.
 constexpr uint64_t kFirstDepthShare = 4;
+// All depth above the floors takes at most this part, which leaves room for members yet to come.
+constexpr uint64_t kDepthShare = 2;
 // Past its fair share a member holds at most this part of what is free, since a posted buffer
 // cannot be taken back when the traffic moves on.
 constexpr uint64_t kSurplusShare = 4;
@@ -41,20 +43,23 @@ void ReceiveQueue::deepen(Member& member) {
   plan(member);
 }
 
-uint64_t ReceiveQueue::allowance(const Member& member) const {
-  const uint64_t ceiling = member.busy || member.lossy() ? budget_ : budget_ / kFirstDepthShare;
-  return pin_failed_ ? 0 : ceiling - std::min(ceiling, pinned());
+uint64_t ReceiveQueue::allowance() const {
+  return pin_failed_ ? 0 : budget_ - std::min(budget_, pinned());
 }
 
 void ReceiveQueue::hold(Member& member, Slot& slot) {
   slot.member = &member;
   member.slots.push_back(slot);
   if (++member.held > member.reserved) --lanes_[member.lane].room;
+  if (member.held == 1) ++supplied_count_;
+  staged_bytes_ += slot.sge.length;
 }
 
 void ReceiveQueue::release(Slot& slot) {
   Member& member = *slot.member;
   if (member.held-- > member.reserved) ++lanes_[member.lane].room;
+  if (member.held == 0) --supplied_count_;
+  staged_bytes_ -= slot.sge.length;
   List<Slot, Waiting>::remove(slot);
   if (!slot.loan) return member.staging->release(slot);
   List<Slot, Held>::remove(slot);
@@ -103,7 +108,7 @@ bool ReceiveQueue::stage_one(Member& member) {
     slot = staging.acquire(UINT64_MAX);
   } else if (deserves_more(member)) {
     try {
-      slot = staging.acquire(allowance(member));
+      slot = staging.acquire(allowance());
     } catch (const std::exception&) {
       pin_failed_ = true;
     }
@@ -120,8 +125,16 @@ bool ReceiveQueue::deserves_more(const Member& member) const {
   const Lane& lane = lanes_[member.lane];
   // The last of a lane is kept for the floors of members yet to come.
   if (member.held >= member.reserved && lane.room <= lane.cq->cqe / 16) return false;
-  const uint64_t bytes = uint64_t{member.held} * member.staging->buffer_size();
-  return bytes < budget_ / member_count_ || bytes < allowance(member) / kSurplusShare;
+  // Spare buffers of a registration are no excuse: each member without one will need its floor.
+  const uint64_t size = member.staging->buffer_size();
+  const uint64_t committed = staged_bytes_ + (member_count_ - supplied_count_ + 1) * size;
+  const uint64_t share = member.busy || member.lossy() ? kDepthShare : kFirstDepthShare;
+  if (committed > budget_ ||
+      (member_count_ > 1 && committed > member_count_ * size + budget_ / share)) {
+    return false;
+  }
+  const uint64_t bytes = uint64_t{member.held} * size;
+  return bytes < budget_ / member_count_ || bytes < allowance() / kSurplusShare;
 }
 
 void ReceiveQueue::note_refusal(Member& member) {
