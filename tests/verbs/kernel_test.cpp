@@ -202,28 +202,36 @@ TEST(PinnedMemory, ThousandConnectionsShareFourThousandBuffers) {
   constexpr size_t kConnections = 1024;
   constexpr uint32_t kBuffers = 4096;
   constexpr uint32_t kSize = 8192;
+  constexpr size_t kBurst = 64;
   const uint64_t at_start = pinned_bytes();
   {
     Rig rig({.depth = kBuffers, .memory = 33 * kMiB});
     const uint64_t programs_own = at_start + 2 * rig.inbox.buffer().size();
     uint64_t most = 0;
     const auto measure = [&] { most = std::max(most, pinned_bytes() - programs_own); };
-    const auto entries = rig.post_many(kBuffers, kSize);
-    const auto links = rig.links(kConnections);
-    // Every member once, then bursts that move from member to member and deepen each.
-    for (size_t first = 0; first < kBuffers; first += 32) {
-      std::array<Message, 32> messages{};
-      const bool spread = first < kConnections;
-      for (size_t i = 0; i < messages.size(); ++i) {
-        messages[i] =
-            spread ? rig.send(links[first + i], kSize) : rig.start_send(links[first / 32 * 7], 200);
-      }
-      for (size_t i = 0; i < messages.size(); ++i) {
+    auto entries = rig.post_many(kBuffers, kSize);
+    // Bursts deepen one member after another, from before most of the others have joined.
+    std::vector<Link> links;
+    for (size_t first = 0; first < kBuffers; first += kBurst) {
+      links.push_back(rig.link_to({.srq = rig.srq.get(), .send_depth = 1}));
+      std::array<Message, kBurst> messages{};
+      for (Message& message : messages) message = rig.start_send(links.back(), 200);
+      for (size_t i = 0; i < kBurst; ++i) {
         rig.receive(entries[first + i], messages[i]);
-        if (!spread) next_success(rig.peer_cq.get());
+        next_success(rig.peer_cq.get());
       }
       measure();
     }
+    // All 4,096 are posted again while the rest join, and each member takes four.
+    entries = rig.post_many(kBuffers, kSize);
+    while (links.size() < kConnections) {
+      links.push_back(rig.link_to({.srq = rig.srq.get(), .send_depth = 1}));
+    }
+    measure();
+    for (size_t i = 0; i < kBuffers; ++i) {
+      rig.receive(entries[i], rig.send(links[i % kConnections], 100));
+    }
+    measure();
     for (const Link& link : links) {
       post_recv(rig.srq.get(), entries[0].id, entries[0].sge);
       rig.receive(entries[0], rig.send(link, kSize));
@@ -237,25 +245,26 @@ TEST(PinnedMemory, ThousandConnectionsShareFourThousandBuffers) {
 }
 
 TEST(PinnedMemory, RunningOutFailsTheCallAndNamesTheLimit) {
+  const ScopedLockLimit limit;
   const CapturedLog log;
   Rig rig({.memory = 3 * kMiB});
   const auto links = rig.links(2);
   const Entry entry = rig.inbox.take(2 * kMiB);
-  {
-    const ScopedLockLimit limit(pinned_bytes() + kMiB);
-    EXPECT_EQ(try_post_recv(rig.srq.get(), entry.id, {&entry.sge, 1}), ENOMEM);
-    EXPECT_TRUE(log.mentions("ulimit -l"));
-    rig.exchange(links[0], 100);
-  }
-  rig.exchange(links[1], 100);
+  limit.set(pinned_bytes() + kMiB);
+  EXPECT_EQ(try_post_recv(rig.srq.get(), entry.id, {&entry.sge, 1}), ENOMEM);
+  EXPECT_TRUE(log.mentions("ulimit -l"));
+  limit.lift();
+  post_recv(rig.srq.get(), entry.id, entry.sge);
+  rig.receive(entry, rig.send(links[1], 2 * kMiB));
 }
 
 TEST(PinnedMemory, RunningOutFailsANewMemberAndSparesTheOthers) {
+  const ScopedLockLimit limit;
   const CapturedLog log;
   Rig rig({.memory = 2 * kMiB});
   const Entry entry = rig.post(kMiB);
   const Link first = rig.link();
-  const ScopedLockLimit limit(pinned_bytes() + kMiB / 2);
+  limit.set(pinned_bytes() + kMiB / 2);
   EXPECT_THROW(rig.links(16), std::system_error);
   EXPECT_TRUE(log.mentions("ulimit -l"));
   rig.receive(entry, rig.send(first, kMiB));

@@ -67,11 +67,14 @@ bool CapturedLog::mentions(const char* words) const {
   return text().find(words) != std::string::npos;
 }
 
-ScopedLockLimit::ScopedLockLimit(uint64_t bytes) {
+ScopedLockLimit::ScopedLockLimit() {
   check(getrlimit(RLIMIT_MEMLOCK, &previous_), "getrlimit");
-  const rlimit lowered{.rlim_cur = bytes, .rlim_max = previous_.rlim_max};
-  check(setrlimit(RLIMIT_MEMLOCK, &lowered), "setrlimit");
   allow_unlimited_locking(false);
+}
+
+void ScopedLockLimit::set(uint64_t bytes) const {
+  const rlimit limit{.rlim_cur = bytes, .rlim_max = previous_.rlim_max};
+  check(setrlimit(RLIMIT_MEMLOCK, &limit), "setrlimit");
 }
 
 ScopedLockLimit::~ScopedLockLimit() {

@@ -26,13 +26,17 @@ class CapturedLog {
   int file_;
 };
 
-// Makes a locked-memory limit bind this thread and those it starts, even as root.
+// Makes the locked-memory limit bind this thread and those it starts, even as root. It must outlive
+// the devices that it applies to, since the kernel refuses them to changed credentials.
 class ScopedLockLimit {
  public:
-  explicit ScopedLockLimit(uint64_t bytes);
+  ScopedLockLimit();
   ScopedLockLimit(const ScopedLockLimit&) = delete;
   ScopedLockLimit& operator=(const ScopedLockLimit&) = delete;
   ~ScopedLockLimit();
+
+  void set(uint64_t bytes) const;
+  void lift() const { set(previous_.rlim_cur); }
 
  private:
   rlimit previous_{};

@@ -107,6 +107,8 @@ std::string World::query(size_t index) {
   check(ibv_query_qp(qp, &attr, IBV_QP_STATE | IBV_QP_CAP, &init), "ibv_query_qp");
   // Soft-RoCE leaves a member's receive capacities uninitialised.
   if (side_ == Side::native && !member.spec.plain) init.cap.max_recv_wr = init.cap.max_recv_sge = 0;
+  // This counts a message that fails only when it is copied, a documented difference.
+  if (member.failed || member.spec.type == IBV_QPT_UD) attr.rq_psn = 0;
   std::string text;
   for (const uint32_t value :
        {uint32_t{attr.qp_state}, uint32_t{qp->state}, uint32_t{init.qp_type}, init.cap.max_send_wr,
