@@ -7,7 +7,8 @@ WORK=$(mktemp -d)
 trap 'rm -rf "$WORK"' EXIT
 
 # Copies that are built with the same flags are compiled only once.
-export CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$WORK CCACHE_NOHASHDIR=1
+export CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$WORK CCACHE_NOHASHDIR=1 \
+  CCACHE_SLOPPINESS=locale
 # debhelper changes HOME.
 CCACHE_DIR=$(ccache --get-config cache_dir)
 export CCACHE_DIR

@@ -5,6 +5,7 @@ target_compile_definitions(admin_tests PRIVATE SOURCE_FOLDER="${PROJECT_SOURCE_D
 add_test(NAME admin.unit COMMAND admin_tests)
 set_tests_properties(admin.unit PROPERTIES LABELS "sim;cross")
 add_dependencies(sim_tests admin_tests)
+add_dependencies(cross_tests admin_tests)
 
 if(CMAKE_CROSSCOMPILING OR VERBSHIM_SANITIZE)
   return()

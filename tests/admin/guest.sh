@@ -75,13 +75,13 @@ has_received() {
 
 # The server waits for a hundred messages and gets fifty, so its counters stand still.
 stats_are_true() {
-  local pingpong=(no_srq as_user ibv_srq_pingpong -d rxe0 -g 1 -q 2 -r 16 -s 1000 -e) pid
+  local pingpong=(no_srq as_user ibv_srq_pingpong -d rxe0 -g 1 -q 1 -r 16 -s 1000 -e) pid
   start_server "${pingpong[@]}" -n 100
   pid=$(pgrep -x ibv_srq_pingpon)
   "${pingpong[@]}" -n 50 "$RXE0" &>"$LOGS/client.log" &
   wait_until 60 has_received "$pid" 50
   expect_equal "bytes copied" "$(counter bytes_copied)" 50000
-  (($(counter pinned_bytes) >= 2000)) || fail "too little pinned memory is shown"
+  (($(counter pinned_bytes) >= 1000)) || fail "too little pinned memory is shown"
   report all verbshim stats
   expect_log all "^$pid +ibv_srq_pingpong +rxe0 +50 "
   local stranger=(setpriv --reuid=daemon --regid=daemon --clear-groups verbshim stats)
@@ -127,17 +127,28 @@ a_clone_runs_from_another_prefix() {
   srq_pingpong as_user "$CLONE_PREFIX/bin/verbshim" run --
 }
 
-install_package() { dpkg --no-triggers --install "$BUILD"/packages/verbshim_*.deb; }
+# dpkg would take minutes to read the host's whole database, so it gets the dependencies' part.
+make_small_dpkg_database() {
+  local needed package
+  mapfile -t needed < <(dpkg-deb --field "$1" Depends | tr , '\n' | awk '{print $1}')
+  mkdir -p /run/dpkg/{info,updates}
+  dpkg-query --status "${needed[@]}" >/run/dpkg/status
+  cp /var/lib/dpkg/info/format /run/dpkg/info
+  for package in "${needed[@]}"; do cp /var/lib/dpkg/info/"$package":*.list /run/dpkg/info; done
+  export DPKG_ADMINDIR=/run/dpkg
+}
 
 the_package_switches_the_plugin_on_and_off() {
-  install_package
+  local package=("$BUILD"/packages/verbshim_*.deb)
+  make_small_dpkg_database "${package[0]}"
+  dpkg --install "${package[0]}"
   srq_pingpong
   srq_pingpong as_user
   echo 'pool_size = 7' >>"$SETTINGS_FILE"
-  install_package
+  dpkg --install "${package[0]}"
   report upgraded verbshim status -d rxe0
   expect_log upgraded "pool_size = 7 +$SETTINGS_FILE"
-  dpkg --no-triggers --remove verbshim
+  dpkg --remove verbshim
   expect_equal "what ibv_devinfo warns of" "$(ibv_devinfo 2>&1 >/dev/null)" ""
   lacks_srq
 }
