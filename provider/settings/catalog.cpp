@@ -66,7 +66,9 @@ constexpr uint64_t kGibibyte = uint64_t{1} << 30;
 constexpr uint64_t kMinute = 60'000;
 
 constexpr auto kCatalog = std::to_array<Setting>({
-    {"srq", "Emulate shared receive queues: where the device has none, always, or never.",
+    {"srq",
+     "Emulate shared receive queues: where the device has none, always, or never. With rd on, auto "
+     "means always, because reliable datagrams cannot use the device's.",
      kChoice<&Values::srq, kEmulations>},
     {"xrc", "Emulate XRC: where the device has none, always, or never.",
      kChoice<&Values::xrc, kEmulations>},
