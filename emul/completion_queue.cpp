@@ -257,7 +257,7 @@ void CompletionQueue::ring() {
   const NoCancel no_cancel;
   for (int attempt = 0; attempt < 2; ++attempt) {
     ensure_doorbell();
-    ++rings_;
+    if (doorbell_) ++rings_;
     if (doorbell_ && doorbell_->ring(reinterpret_cast<uintptr_t>(this))) {
       arming_ = Arming::none;
       unsure_ = false;
@@ -265,7 +265,6 @@ void CompletionQueue::ring() {
       set(kArmed, false);
       return;
     }
-    --rings_;
     doorbell_.reset();
   }
   if (!arming_assumed_ && !std::exchange(doorbell_warned_, true)) {

@@ -128,7 +128,7 @@ class CompletionQueue {
   bool arming_assumed_ = false;
   bool unsure_ = false;
   std::unique_ptr<Doorbell> doorbell_;
-  unsigned rings_ = 0;      // Those that have not been polled.
+  unsigned rings_ = 0;      // Not polled yet; a failed one may never be.
   bool rang_late_ = false;  // The last one came after the arming had fired.
   bool doorbell_warned_ = false;
 };

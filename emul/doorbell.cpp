@@ -33,6 +33,15 @@ Owned<ibv_qp> create_qp(const Device& device, ibv_pd* pd, ibv_cq* sends, ibv_cq*
 
 }  // namespace
 
+int post_empty_receive(const Device& device, ibv_qp* qp, uint64_t wr_id) {
+  ibv_sge nothing{};
+  ibv_recv_wr receive{.wr_id = wr_id, .next = nullptr, .sg_list = &nothing, .num_sge = 0};
+  ibv_recv_wr* bad = nullptr;
+  if (device.ops.post_recv(qp, &receive, &bad) == 0) return 0;
+  receive.num_sge = 1;  // Soft-iWARP takes no receive without an SGE.
+  return device.ops.post_recv(qp, &receive, &bad);
+}
+
 Doorbell::Doorbell(const Device& device, ibv_cq* target)
     : device_(device),
       pd_(device.alloc_pd()),
@@ -139,13 +148,11 @@ void Doorbell::await_rings() {
 bool Doorbell::ring(uint64_t wr_id) {
   if (!reap()) return false;
   ++under_way_;
-  ibv_recv_wr receive{.wr_id = wr_id, .next = nullptr, .sg_list = nullptr, .num_sge = 0};
-  ibv_recv_wr* bad_receive = nullptr;
   ibv_send_wr send{};
   send.opcode = IBV_WR_SEND;
   send.send_flags = IBV_SEND_SIGNALED | IBV_SEND_SOLICITED;
   ibv_send_wr* bad_send = nullptr;
-  return device_.ops.post_recv(receiver_.get(), &receive, &bad_receive) == 0 &&
+  return post_empty_receive(device_, receiver_.get(), wr_id) == 0 &&
          device_.ops.post_send(sender_ ? sender_.get() : receiver_.get(), &send, &bad_send) == 0;
 }
 

@@ -7,13 +7,15 @@
 
 namespace verbshim {
 
+int post_empty_receive(const Device& device, ibv_qp* qp, uint64_t wr_id);
+
 // Makes a real, solicited completion on one of the program's CQs: the only way to raise an event
 // on its channel. It is a queue pair connected to itself, or on iWARP to a second one.
 class Doorbell {
  public:
   Doorbell(const Device& device, ibv_cq* target);
 
-  // Returns false if the doorbell has broken and made no completion.
+  // Returns false if the doorbell has broken. Its receive may then still be flushed.
   bool ring(uint64_t wr_id);
   // Waits, briefly, until every ring has made its completion.
   void await_rings();

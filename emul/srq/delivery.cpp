@@ -1,6 +1,7 @@
 // How messages reach the program's receives, from members and from the pool.
 #include <algorithm>
 
+#include "emul/doorbell.h"
 #include "emul/log.h"
 #include "emul/srq/receive_queue.h"
 
@@ -205,10 +206,8 @@ void ReceiveQueue::spend_arming(Lane& lane) try {
   const Device& device = host_.device;
   ibv_qp_cap cap{1, 1, 1, 1, 0};
   const Owned<ibv_qp> qp = device.create_hidden_qp(pd_, lane.cq.get(), lane.cq.get(), cap);
-  ibv_recv_wr empty{};
-  ibv_recv_wr* bad = nullptr;
   check(device.move_to_init(qp.get(), 1));
-  check(post_recv_(qp.get(), &empty, &bad));
+  check(post_empty_receive(device, qp.get(), 0));
   check(device.move_to(qp.get(), IBV_QPS_ERR));
   await_event();
 } catch (const std::exception& error) {
