@@ -9,7 +9,26 @@ add_library(verbshim_emul STATIC
   doorbell.cpp
   engine.cpp
   lock.cpp
+  pool/accepting.cpp
+  pool/acks.cpp
+  pool/connecting.cpp
+  pool/connection.cpp
+  pool/endpoints.cpp
+  pool/grh.cpp
+  pool/linger.cpp
+  pool/listeners.cpp
+  pool/places.cpp
+  pool/plain.cpp
+  pool/pool.cpp
+  pool/quota.cpp
+  pool/receiving.cpp
+  pool/send_queue.cpp
+  pool/sending.cpp
+  pool/upkeep.cpp
+  qp_states.cpp
   queue_pair.cpp
+  rd/addresses.cpp
+  rd/rd_qp.cpp
   reactor.cpp
   srq/delivery.cpp
   srq/member_qp.cpp
@@ -19,7 +38,8 @@ add_library(verbshim_emul STATIC
   srq/shared_queue.cpp
   srq/staged_qp.cpp
   srq/staging.cpp
-  srq/stocking.cpp)
+  srq/stocking.cpp
+  work_batch.cpp)
 target_include_directories(verbshim_emul SYSTEM PUBLIC ${rdmacm_INCLUDE_DIRS})
 target_link_libraries(verbshim_emul
   PUBLIC verbshim_log PkgConfig::ibverbs Threads::Threads ${CMAKE_DL_LIBS})

@@ -38,6 +38,7 @@ class List {
     bool operator==(const Iterator& other) const { return at_ == other.at_; }
 
    private:
+    friend class List;
     Link<Tag>* at_;
     Link<Tag>* next_;
   };
@@ -51,14 +52,9 @@ class List {
   static bool holds(const Link<Tag>& element) { return element.next_ != &element; }
   static void remove(Link<Tag>& element) { element.unlink(); }
 
-  // Does nothing if the element is in a list of this kind already.
-  void push_back(Link<Tag>& element) {
-    if (holds(element)) return;
-    element.previous_ = head_.previous_;
-    element.next_ = &head_;
-    head_.previous_->next_ = &element;
-    head_.previous_ = &element;
-  }
+  // These do nothing if the element is in a list of this kind already.
+  void push_back(Link<Tag>& element) { insert_before(head_, element); }
+  void insert(Iterator before, Link<Tag>& element) { insert_before(*before.at_, element); }
 
   T& pop_front() {
     T& element = front();
@@ -67,6 +63,14 @@ class List {
   }
 
  private:
+  static void insert_before(Link<Tag>& place, Link<Tag>& element) {
+    if (holds(element)) return;
+    element.previous_ = place.previous_;
+    element.next_ = &place;
+    place.previous_->next_ = &element;
+    place.previous_ = &element;
+  }
+
   Link<Tag> head_;
 };
 

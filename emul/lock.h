@@ -8,9 +8,13 @@ namespace verbshim {
 // A mutex whose uncontended path is inline. pthread's costs a third of an empty poll's budget.
 class Lock {
  public:
-  void lock() noexcept {
+  bool try_lock() noexcept {
     int expected = kFree;
-    if (!state_.compare_exchange_strong(expected, kHeld, std::memory_order_acquire)) [[unlikely]] {
+    return state_.compare_exchange_strong(expected, kHeld, std::memory_order_acquire);
+  }
+
+  void lock() noexcept {
+    if (!try_lock()) [[unlikely]] {
       wait();
     }
   }

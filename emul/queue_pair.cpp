@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "emul/work_batch.h"
+
 namespace verbshim {
 
 QueuePair::QueuePair(Host& host, const ibv_qp_init_attr_ex& attr) : host_(host) {
@@ -33,7 +35,7 @@ int QueuePair::post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   return EINVAL;
 }
 
-int QueuePair::post_all(ibv_send_wr* /*wr*/) { return EINVAL; }
+int QueuePair::post_all(std::span<const Work> /*batch*/) { return EINVAL; }
 
 void QueuePair::describe(ibv_qp_init_attr& init) const {
   init.qp_context = proxy_.qp.qp_context;

@@ -3,12 +3,14 @@
 #include <infiniband/verbs.h>
 
 #include <cstddef>
+#include <span>
 
 #include "emul/host.h"
 
 namespace verbshim {
 
 class QueuePair;
+class WorkBatch;
 
 // The kernel numbers its objects from zero, so no real one has this handle.
 inline constexpr uint32_t kProxyHandle = 0xfffffffe;
@@ -23,11 +25,20 @@ struct QpProxy {
     std::byte room[512];  // libibverbs keeps a flag behind ibv_qp_ex, which grows between releases.
   };
   QueuePair* owner;
-  ibv_qp* sends_through;  // The real queue pair, if sends need no emulation.
+  ibv_qp* sends_through;             // The real queue pair, if sends need no emulation.
+  std::unique_ptr<WorkBatch> batch;  // Otherwise, what ibv_wr_*() have built so far.
 
   static QpProxy* of(ibv_qp* qp) {
     return qp->handle == kProxyHandle ? reinterpret_cast<QpProxy*>(qp) : nullptr;
   }
+};
+
+// A request built through ibv_qp_ex, where RDMA can have a datagram's address too.
+struct Work {
+  ibv_send_wr wr;
+  ibv_ah* ah;
+  uint32_t qp_num;
+  uint32_t qkey;
 };
 
 // An emulated queue pair. Posting returns an errno; the other calls throw.
@@ -41,8 +52,8 @@ class QueuePair {
 
   virtual int post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr);
   virtual int post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
-  // Posts the whole list or, on an error, none of it.
-  virtual int post_all(ibv_send_wr* wr);
+  // Posts the whole batch or, on an error, none of it.
+  virtual int post_all(std::span<const Work> batch);
   virtual void modify(ibv_qp_attr& attr, int mask) = 0;
   virtual void query(ibv_qp_attr& attr, int mask, ibv_qp_init_attr& init) = 0;
   // The part of destruction that the device may refuse.

@@ -1,4 +1,5 @@
 add_library(verbshim_hooks STATIC
+  ah.cpp
   context.cpp
   cq.cpp
   cq_ex.cpp

@@ -28,8 +28,9 @@ DeviceOps unsupported_ops() {
   return ops;
 }
 
-DeviceOps control_hooks() {
+DeviceOps control_hooks(const Options& options) {
   DeviceOps ops;
+  if (options.rd != RdMode::off) add_ah_hooks(ops);
   add_device_hooks(ops);
   add_mr_hooks(ops);
   add_cq_hooks(ops);
@@ -70,7 +71,7 @@ void Context::adopt(const DeviceOps& vendor_ops) {
   if (vendor_ops.name != nullptr) host.device.ops.name = vendor_ops.name;
   VERBSHIM_OPS(VERBSHIM_ADOPT)
 #undef VERBSHIM_ADOPT
-  set_ops(control_hooks());
+  set_ops(control_hooks(host.options));
   if (emulating_) set_ops(data_hooks());
 }
 
@@ -98,6 +99,7 @@ int Context::take_over_events(int real_fd) {
 }
 
 void Context::begin_emulating() {
+  features();
   const Guard guard(setup_);
   if (emulating_) return;
   // Only where an old kernel gave out the descriptor after the vendor had set its ops.

@@ -6,6 +6,8 @@
 #include <unordered_map>
 
 #include "emul/host.h"
+#include "emul/pool/shared_pool.h"
+#include "emul/rd/addresses.h"
 #include "emul/srq/shared_queue.h"
 #include "hooks/cq_table.h"
 #include "hooks/hooks.h"
@@ -33,6 +35,8 @@ class Context {
 
   Host host;
   CqTable cqs{host};
+  Addresses addresses{host.gates};
+  SharedPool pool{host};
   const Platform& platform;
 
   [[nodiscard]] const DeviceOps& vendor() const { return host.device.ops; }
@@ -78,6 +82,7 @@ class Context {
 
 // Each file of hooks adds its own to the table.
 void add_device_hooks(DeviceOps& ops);
+void add_ah_hooks(DeviceOps& ops);
 void add_mr_hooks(DeviceOps& ops);
 void add_cq_hooks(DeviceOps& ops);
 void add_srq_hooks(DeviceOps& ops);

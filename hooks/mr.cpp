@@ -82,6 +82,9 @@ ibv_mr* import_mr(ibv_pd* pd, uint32_t handle) {
 bool withdraw(ibv_mr* mr, Region& region) {
   Context& state = Context::of(mr->context);
   if (state.inherited() || !state.host.regions.copy(mr->lkey, region)) return false;
+  returning_errno([&] {
+    if (const std::shared_ptr<Pool> pool = state.pool.existing()) pool->linger_for(mr->lkey);
+  });
   // Hardware would have written the messages that have arrived by now.
   returning_errno([&] { state.host.gates.quiesce([](Gate& gate) { gate.engine->progress(); }); });
   state.host.regions.remove(mr->lkey, mr);

@@ -1,6 +1,9 @@
 #include <cstring>
 
+#include "emul/log.h"
+#include "emul/rd/rd_qp.h"
 #include "emul/srq/member_qp.h"
+#include "emul/work_batch.h"
 #include "hooks/boundary.h"
 #include "hooks/context.h"
 #include "hooks/qp_ex.h"
@@ -8,18 +11,32 @@
 namespace verbshim {
 namespace {
 
+bool wants_rd(Context& state, const ibv_qp_init_attr_ex& attr, const SharedQueue* srq) {
+  if (attr.qp_type != IBV_QPT_UD || state.host.options.rd == RdMode::off) return false;
+  if (attr.srq == nullptr || srq != nullptr) return true;
+  if (state.host.options.rd == RdMode::prefer) return false;
+  log(LogLevel::error, "%s: reliable datagrams need an emulated SRQ; remove srq = off",
+      state.host.device.name());
+  fail(EOPNOTSUPP);
+}
+
 // Returns null if the queue pair needs no emulation.
 std::unique_ptr<QueuePair> emulate(Context& state, ibv_qp_init_attr_ex& attr) {
   SharedQueue* srq = attr.srq != nullptr ? SrqProxy::of(attr.srq) : nullptr;
-  if (srq == nullptr) return nullptr;
+  const bool rd = wants_rd(state, attr, srq);
+  if (srq == nullptr && !rd) return nullptr;
   const bool receives =
       attr.qp_type == IBV_QPT_RC || attr.qp_type == IBV_QPT_UC || attr.qp_type == IBV_QPT_UD;
-  if (!receives || srq->number() != 0 || (attr.comp_mask & IBV_QP_INIT_ATTR_PD) == 0 ||
-      attr.srq->context != state.host.device.context()) {
+  if (!receives || (attr.comp_mask & IBV_QP_INIT_ATTR_PD) == 0 || attr.pd == nullptr ||
+      (srq != nullptr && (srq->number() != 0 || attr.srq->context != attr.pd->context))) {
     fail(EINVAL);
   }
-  return std::make_unique<MemberQp>(*srq, state.cqs.shadow(attr.send_cq),
-                                    state.cqs.shadow(attr.recv_cq), attr);
+  state.begin_emulating();
+  ShadowCq& send_cq = state.cqs.shadow(attr.send_cq);
+  ShadowCq& recv_cq = state.cqs.shadow(attr.recv_cq);
+  if (!rd) return std::make_unique<MemberQp>(*srq, send_cq, recv_cq, attr);
+  WorkBatch::check_supported(state.host.device, attr);
+  return std::make_unique<RdQp>(state.pool.get(), state.addresses, srq, send_cq, recv_cq, attr);
 }
 
 // The program's struct ends with the last field that its comp_mask names.
@@ -45,7 +62,7 @@ ibv_qp* create(Context& state, ibv_qp_init_attr_ex attr, ibv_qp_cap& granted, Cr
     std::unique_ptr<QueuePair> qp = emulate(state, attr);
     if (!qp) return check(real());
     if ((attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0) {
-      make_extended(state.platform, qp->proxy());
+      make_extended(state.platform, qp->proxy(), attr.cap);
     }
     granted = attr.cap;
     return state.keep(std::move(qp));
