@@ -33,8 +33,14 @@ start_server() {
   wait_until 100 server_is_listening
 }
 
-# run_client COMMAND...: output goes to client.log.
-run_client() { "$@" &>"$LOGS/client.log" || fail "the client ended with status $?"; }
+# run_client COMMAND...: output goes to client.log. A client often waits for ever on a failed server.
+run_client() {
+  "$@" &>"$LOGS/client.log" &
+  local client=$! first
+  wait -n -p first "$client" ${SERVER:+"$SERVER"} 2>/dev/null || [[ ${first:-} != "${SERVER:-none}" ]] ||
+    wait_server
+  wait "$client" || fail "the client ended with status $?"
+}
 
 wait_server() { wait "$SERVER" || fail "the server ended with status $?"; }
 

@@ -1,15 +1,15 @@
 # shellcheck shell=bash
 # With default settings, programs that need no emulation get no thread and no queue from the plugin.
 
-readonly STRACE=(strace -f --seccomp-bpf -qq -y -A -e 'trace=clone,clone3,mmap' -o)
+readonly STRACE=(strace -ff --seccomp-bpf -qq -y -e 'trace=clone,clone3,mmap' -o)
 
 traced_stock() { without_plugin "${STRACE[@]}" "$LOGS/stock" "$@"; }
 traced_plugin() { "${STRACE[@]}" "$LOGS/plugin" "$@"; }
 
 # Soft-RoCE maps every queue that it makes from the device's file.
 footprint() {
-  awk '/ clone3?\(/ {threads++} / mmap\(.*infiniband\/uverbs/ {queues++}
-       END {print threads + 0 " threads, " queues + 0 " queues"}' "$LOGS/$1"
+  awk '/^clone3?\(/ {threads++} /^mmap\(.*infiniband\/uverbs/ {queues++}
+       END {print threads + 0 " threads, " queues + 0 " queues"}' "$LOGS/$1".[0-9]*
 }
 
 # The first argument of these is the tracer.
@@ -24,8 +24,8 @@ rping_pair() {
 same_footprint() {
   no_srq "$1" traced_stock "${@:2}"
   no_srq "$1" traced_plugin "${@:2}"
-  grep -q libverbshim "$LOGS/plugin"
-  must_fail grep -q libverbshim "$LOGS/stock"
+  grep -q libverbshim "$LOGS"/plugin.*
+  must_fail grep -q libverbshim "$LOGS"/stock.*
   refute_log server 'verbshim|libibverbs'
   refute_log client 'verbshim|libibverbs'
   [[ $(footprint stock) != *' 0 queues' ]] || fail "the trace shows no queue at all"
