@@ -39,7 +39,13 @@ add_library(verbshim_emul STATIC
   srq/staged_qp.cpp
   srq/staging.cpp
   srq/stocking.cpp
-  work_batch.cpp)
+  work_batch.cpp
+  xrc/domain.cpp
+  xrc/rendezvous.cpp
+  xrc/sender_qp.cpp
+  xrc/target_qp.cpp
+  xrc/target_table.cpp
+  xrc/xrc_srq.cpp)
 target_include_directories(verbshim_emul SYSTEM PUBLIC ${rdmacm_INCLUDE_DIRS})
 target_link_libraries(verbshim_emul
   PUBLIC verbshim_log PkgConfig::ibverbs Threads::Threads ${CMAKE_DL_LIBS})

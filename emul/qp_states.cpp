@@ -26,7 +26,10 @@ int required(ibv_qp_type type, ibv_qp_state from, ibv_qp_state to) {
            (type == IBV_QPT_XRC_SEND ? IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC
                                      : 0);
   }
-  return from == to && (to == IBV_QPS_INIT || to == IBV_QPS_RTS) ? 0 : kNoSuchStep;
+  // A receive queue pair need never go past RTR, so it can be adjusted there.
+  const bool adjustable =
+      to == IBV_QPS_INIT || to == IBV_QPS_RTS || (to == IBV_QPS_RTR && type == IBV_QPT_XRC_RECV);
+  return from == to && adjustable ? 0 : kNoSuchStep;
 }
 
 }  // namespace
@@ -37,7 +40,8 @@ void apply_modification(ibv_qp_type type, uint8_t port_count, ibv_qp_attr& curre
   const ibv_qp_state next = has(IBV_QP_STATE) ? attr.qp_state : current.qp_state;
   const int needed = required(type, current.qp_state, next);
   const auto bad_port = [&](uint8_t port) { return port == 0 || port > port_count; };
-  if (needed == kNoSuchStep || (mask & needed) != needed ||
+  if (needed == kNoSuchStep || (has(IBV_QP_QKEY) && type != IBV_QPT_UD) ||
+      (mask & needed) != needed ||
       (has(IBV_QP_CUR_STATE) && attr.cur_qp_state != current.qp_state) ||
       (has(IBV_QP_PORT) && bad_port(attr.port_num)) ||
       (has(IBV_QP_AV) && bad_port(attr.ah_attr.port_num)) ||

@@ -71,28 +71,39 @@ void Reactor::add(Watcher& watcher) {
   const std::lock_guard guard(mutex_);
   due_.reserve(std::bit_ceil(deadlines_.size() + 1));
   deadlines_.emplace(&watcher, kNever);
-  if (deadlines_.size() > 1) return;
   try {
-    start();
+    stopping_ = false;
+    if (users_ == 0) start();
   } catch (const std::exception&) {
     deadlines_.clear();
     throw;
   }
+  ++users_;
 }
 
 void Reactor::remove(Watcher& watcher) {
   if (inherited()) return;
-  const std::lock_guard lifecycle(lifecycle_);
   {
+    // Without `lifecycle_`: the watcher may be waiting for librdmacm, and librdmacm for a remove().
     std::unique_lock guard(mutex_);
     if (deadlines_.erase(&watcher) == 0) return;
     returned_.wait(guard, [&] { return running_ != &watcher; });
-    if (!deadlines_.empty()) return;
+  }
+  const std::lock_guard lifecycle(lifecycle_);
+  if (--users_ != 0) return;
+  {
+    const std::lock_guard guard(mutex_);
+    stopping_ = true;
   }
   eventfd_write(interrupt_.get(), 1);
   pthread_join(thread_, nullptr);
   epoll_ = {};
   interrupt_ = {};
+}
+
+void Reactor::watch_edges(Watcher& watcher, int fd) {
+  epoll_event interest{.events = EPOLLIN | EPOLLET, .data = {.ptr = &watcher}};
+  check(epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &interest));
 }
 
 void Reactor::watch(Watcher& watcher, int fd) {
@@ -153,7 +164,7 @@ void Reactor::run() {
     int timeout = 0;
     {
       const std::lock_guard guard(mutex_);
-      if (deadlines_.empty()) return;
+      if (stopping_) return;
       for (int i = 0; i < count; ++i) {
         eventfd_t ignored = 0;
         if (ready[i].data.ptr == nullptr) eventfd_read(interrupt_.get(), &ignored);

@@ -37,6 +37,8 @@ class Reactor {
 
   // Closing a descriptor is not enough to end its watch, since a forked child may hold a copy.
   void watch(Watcher& watcher, int fd);
+  // For a descriptor that is written and never read.
+  void watch_edges(Watcher& watcher, int fd);
   void unwatch(int fd);
   void wake(Watcher& watcher);
 
@@ -52,14 +54,16 @@ class Reactor {
   Descriptor epoll_;
   Descriptor interrupt_;
 
-  std::mutex lifecycle_;  // Serialises starting and joining the thread. Taken before `mutex_`.
+  std::mutex lifecycle_;  // Guards the thread and its count of users. Taken before `mutex_`.
   pthread_t thread_{};
+  size_t users_ = 0;
 
   std::mutex mutex_;  // A leaf. Guards the fields below.
   std::condition_variable returned_;
   std::unordered_map<Watcher*, Time> deadlines_;
   std::vector<Watcher*> due_;
   Watcher* running_ = nullptr;
+  bool stopping_ = false;
 };
 
 }  // namespace verbshim

@@ -10,5 +10,6 @@ add_library(verbshim_hooks STATIC
   qp.cpp
   qp_ex.cpp
   registry.cpp
-  srq.cpp)
+  srq.cpp
+  xrcd.cpp)
 target_link_libraries(verbshim_hooks PUBLIC verbshim_emul)

@@ -36,6 +36,7 @@ DeviceOps control_hooks(const Options& options) {
   add_cq_hooks(ops);
   add_srq_hooks(ops);
   add_qp_hooks(ops);
+  add_xrcd_hooks(ops);
   return ops;
 }
 
@@ -49,6 +50,15 @@ DeviceOps data_hooks() {
 
 bool emulates(Emulation setting, bool native) {
   return setting == Emulation::always || (setting == Emulation::automatic && !native);
+}
+
+// A program that picks XRC by itself must not be led where it cannot work. The pool does not
+// connect over InfiniBand, and on iWARP such programs use rdma_cm, whose kernel half wants real
+// queue pairs.
+bool pool_suits(const Device& device) {
+  ibv_port_attr port{};
+  return !device.is_iwarp() && ibv_query_port(device.context(), 1, &port) == 0 &&
+         port.link_layer == IBV_LINK_LAYER_ETHERNET;
 }
 
 }  // namespace
@@ -83,10 +93,11 @@ const Context::Features& Context::features() {
   host.device.query();
   const ibv_device_attr& limits = host.device.limits();
   const bool rd = host.options.rd != RdMode::off;
+  const bool has_xrc = (limits.device_cap_flags & IBV_DEVICE_XRC) != 0;
   // Only an emulated SRQ can serve an RD queue pair, and nothing tells in advance which one will.
   return features_.emplace(
       Features{.srq = emulates(host.options.srq, limits.max_srq > 0 && !rd),
-               .xrc = emulates(host.options.xrc, (limits.device_cap_flags & IBV_DEVICE_XRC) != 0),
+               .xrc = emulates(host.options.xrc, has_xrc || !pool_suits(host.device)),
                .rd = rd});
 }
 
@@ -142,6 +153,18 @@ ibv_srq* Context::keep(std::unique_ptr<SharedQueue> srq) {
   return shown;
 }
 
+ibv_xrcd* Context::keep(std::unique_ptr<XrcDomain> domain) {
+  ibv_xrcd* shown = domain->xrcd();
+  keep_in(domains_, std::move(domain), nullptr);
+  return shown;
+}
+
+XrcDomain& Context::domain(ibv_xrcd* xrcd) const {
+  if (xrcd == nullptr || xrcd->context != host.device.context()) fail(EINVAL);
+  return XrcDomain::of(xrcd);
+}
+
+void Context::discard(XrcDomain& domain) { discard_from(domains_, domain, nullptr); }
 void Context::discard(QueuePair& qp) { discard_from(qps_, qp, qp.proxy().qp.pd); }
 void Context::discard(SharedQueue& srq) { discard_from(srqs_, srq, srq.srq()->pd); }
 
@@ -155,6 +178,7 @@ void Context::shut_down() {
   if (host.events) host.events->stop_waiting_for_acknowledgements();
   qps_.clear();
   srqs_.clear();
+  domains_.clear();
   cqs.clear();
 }
 

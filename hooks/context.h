@@ -9,6 +9,7 @@
 #include "emul/pool/shared_pool.h"
 #include "emul/rd/addresses.h"
 #include "emul/srq/shared_queue.h"
+#include "emul/xrc/domain.h"
 #include "hooks/cq_table.h"
 #include "hooks/hooks.h"
 
@@ -53,8 +54,12 @@ class Context {
 
   ibv_qp* keep(std::unique_ptr<QueuePair> qp);
   ibv_srq* keep(std::unique_ptr<SharedQueue> srq);
+  ibv_xrcd* keep(std::unique_ptr<XrcDomain> domain);
+  void discard(XrcDomain& domain);
   void discard(QueuePair& qp);
   void discard(SharedQueue& srq);
+  // Throws EINVAL for a domain that is not this context's.
+  XrcDomain& domain(ibv_xrcd* xrcd) const;
   bool uses(const ibv_pd* pd);
   // Takes down what the program left open, while the vendor's context still works.
   void shut_down();
@@ -76,6 +81,7 @@ class Context {
 
   Lock objects_;  // A leaf. Guards the maps.
   std::unordered_map<const ibv_pd*, unsigned> pd_users_;
+  std::unordered_map<XrcDomain*, std::unique_ptr<XrcDomain>> domains_;
   std::unordered_map<SharedQueue*, std::unique_ptr<SharedQueue>> srqs_;
   std::unordered_map<QueuePair*, std::unique_ptr<QueuePair>> qps_;
 };
@@ -87,6 +93,7 @@ void add_mr_hooks(DeviceOps& ops);
 void add_cq_hooks(DeviceOps& ops);
 void add_srq_hooks(DeviceOps& ops);
 void add_qp_hooks(DeviceOps& ops);
+void add_xrcd_hooks(DeviceOps& ops);
 void add_cq_data_hooks(DeviceOps& ops);
 void add_srq_data_hooks(DeviceOps& ops);
 void add_qp_data_hooks(DeviceOps& ops);

@@ -17,6 +17,7 @@ int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input
   return returning_errno([&] {
     const Context::Features& features = state.features();
     ibv_device_attr& limits = attr->orig_attr;
+    if (features.xrc) limits.device_cap_flags |= IBV_DEVICE_XRC;
     if (features.srq) {
       limits.max_srq = std::min(kMostSrqs, limits.max_cq / 2);
       limits.max_srq_wr = static_cast<int>(ReceiveQueue::most_entries(state.host));

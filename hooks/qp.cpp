@@ -4,6 +4,8 @@
 #include "emul/rd/rd_qp.h"
 #include "emul/srq/member_qp.h"
 #include "emul/work_batch.h"
+#include "emul/xrc/sender_qp.h"
+#include "emul/xrc/target_qp.h"
 #include "hooks/boundary.h"
 #include "hooks/context.h"
 #include "hooks/qp_ex.h"
@@ -20,8 +22,22 @@ bool wants_rd(Context& state, const ibv_qp_init_attr_ex& attr, const SharedQueue
   fail(EOPNOTSUPP);
 }
 
+std::unique_ptr<QueuePair> emulate_xrc(Context& state, ibv_qp_init_attr_ex& attr) {
+  if (attr.qp_type == IBV_QPT_XRC_RECV) {
+    if ((attr.comp_mask & IBV_QP_INIT_ATTR_XRCD) == 0) fail(EINVAL);
+    return std::make_unique<XrcTargetQp>(state.domain(attr.xrcd), state.pool, attr, 0);
+  }
+  if ((attr.comp_mask & IBV_QP_INIT_ATTR_PD) == 0 || attr.pd == nullptr) fail(EINVAL);
+  WorkBatch::check_supported(state.host.device, attr);
+  state.begin_emulating();
+  return std::make_unique<XrcSenderQp>(state.pool.get(), state.cqs.shadow(attr.send_cq), attr);
+}
+
 // Returns null if the queue pair needs no emulation.
 std::unique_ptr<QueuePair> emulate(Context& state, ibv_qp_init_attr_ex& attr) {
+  if (attr.qp_type == IBV_QPT_XRC_SEND || attr.qp_type == IBV_QPT_XRC_RECV) {
+    return state.features().xrc ? emulate_xrc(state, attr) : nullptr;
+  }
   SharedQueue* srq = attr.srq != nullptr ? SrqProxy::of(attr.srq) : nullptr;
   const bool rd = wants_rd(state, attr, srq);
   if (srq == nullptr && !rd) return nullptr;
@@ -61,7 +77,8 @@ ibv_qp* create(Context& state, ibv_qp_init_attr_ex attr, ibv_qp_cap& granted, Cr
   return returning_object([&] {
     std::unique_ptr<QueuePair> qp = emulate(state, attr);
     if (!qp) return check(real());
-    if ((attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0) {
+    if ((attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0 &&
+        attr.qp_type != IBV_QPT_XRC_RECV) {
       make_extended(state.platform, qp->proxy(), attr.cap);
     }
     granted = attr.cap;

@@ -1,4 +1,5 @@
 #include "emul/log.h"
+#include "emul/xrc/xrc_srq.h"
 #include "hooks/boundary.h"
 #include "hooks/context.h"
 
@@ -25,12 +26,16 @@ ibv_srq* create_srq_ex(ibv_context* context, ibv_srq_init_attr_ex* init) {
   return returning_object([&] {
     const auto has = [&](uint32_t field) { return (init->comp_mask & field) != 0; };
     const ibv_srq_type type = has(IBV_SRQ_INIT_ATTR_TYPE) ? init->srq_type : IBV_SRQT_BASIC;
-    if (type != IBV_SRQT_BASIC || !state.features().srq) {
+    const bool xrc = type == IBV_SRQT_XRC && state.features().xrc;
+    if (!xrc && (type != IBV_SRQT_BASIC || !state.features().srq)) {
       return check(state.vendor().create_srq_ex(context, init));
     }
     if (init->comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED) fail(EOPNOTSUPP);
     if (!has(IBV_SRQ_INIT_ATTR_PD) || init->pd == nullptr) fail(EINVAL);
-    return emulate(state, init->pd, init->attr, init->srq_context);
+    if (!xrc) return emulate(state, init->pd, init->attr, init->srq_context);
+    if (!has(IBV_SRQ_INIT_ATTR_XRCD) || !has(IBV_SRQ_INIT_ATTR_CQ)) fail(EINVAL);
+    return state.keep(std::make_unique<XrcSrq>(state.pool.get(), state.domain(init->xrcd),
+                                               state.cqs.shadow(init->cq), *init));
   });
 }
 

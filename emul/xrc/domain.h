@@ -1,0 +1,70 @@
+#pragma once
+
+#include <map>
+
+#include "emul/host.h"
+#include "emul/pool/endpoint.h"
+#include "emul/reactor.h"
+#include "emul/users.h"
+#include "emul/xrc/rendezvous.h"
+#include "emul/xrc/target_table.h"
+
+namespace verbshim {
+
+// One ibv_open_xrcd(). librdmacm opens and closes these under its global mutex, so nothing here
+// takes the pool's lock.
+class XrcDomain final : private Watcher {
+ public:
+  XrcDomain(Host& host, int fd, int oflags);
+  ~XrcDomain();
+  XrcDomain(const XrcDomain&) = delete;
+  XrcDomain& operator=(const XrcDomain&) = delete;
+
+  ibv_xrcd* xrcd() { return &shown_.xrcd; }
+  static XrcDomain& of(ibv_xrcd* xrcd) { return *reinterpret_cast<Shown*>(xrcd)->owner; }
+  [[nodiscard]] Host& host() const { return host_; }
+  // Rung, and never read, after each change to a receive queue pair.
+  [[nodiscard]] int bell() const { return fds_[1].get(); }
+  Users users;
+
+  // Receive queue pairs, each known by the handle that gets its events. Zero creates one.
+  uint32_t open_target(ibv_qp& handle, uint32_t number);
+  void close_target(ibv_qp& handle);
+  void modify_target(uint32_t number, const ibv_qp_attr& attr, int mask);
+  ibv_qp_attr query_target(uint32_t number);
+
+  // For the pool.
+  Admission admit(uint32_t via, uint32_t source);
+  void fail_target(uint32_t number, ibv_event_type cause);
+
+ private:
+  struct Shown {
+    ibv_xrcd xrcd;
+    XrcDomain* owner;
+  };
+  struct Handle {
+    uint32_t number;
+    uint32_t failures_reported;
+  };
+
+  DomainFds enter(int fd, int oflags);
+  Time on_wake(Time now) override;
+  void ring() const;
+  void leave_reactor();
+
+  Shown shown_;
+  Host& host_;
+  Reactor& reactor_;
+  std::optional<Rendezvous> rendezvous_;  // None for a private domain.
+  const DomainFds fds_;
+
+  Lock lock_;  // Guards what follows. Taken after the pool's lock.
+  TargetTable table_;
+  std::map<ibv_qp*, Handle> handles_;
+  // Queue pairs that only other processes keep alive. Nothing announces that the last was killed,
+  // so their admissions lapse after a while.
+  std::vector<uint32_t> on_trust_;
+  Time trust_ends_ = kNever;
+};
+
+}  // namespace verbshim
