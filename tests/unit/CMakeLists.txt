@@ -41,12 +41,13 @@ endif()
 
 target_sources(unit_tests PRIVATE
   failure_test.cpp process_test.cpp rd_swarm_test.cpp simulator_test.cpp srq_device_test.cpp
-  srq_model_test.cpp)
+  srq_model_test.cpp wire_fuzz_test.cpp)
 unit_test(simulator Simulator.*)
 unit_test(srq Srq*)
 unit_test(failing_call FailingCall.*)
 unit_test(process Threads.*:Process.*)
 unit_test(rd Rd*)
+unit_test(fuzz Fuzz*)
 
 if(NOT VERBSHIM_SANITIZE)
   target_sources(unit_tests PRIVATE heap_test.cpp)

@@ -78,13 +78,10 @@ void CmPeer::reject(std::span<const uint8_t> data) {
   check(rdma_reject(id_.get(), data.data(), data.size()), "rdma_reject");
 }
 
-bool CmPeer::finish(ibv_qp* qp) {
-  const rdma_cm_event_type type = next_event().type;
-  if (type != RDMA_CM_EVENT_CONNECT_RESPONSE) return type == RDMA_CM_EVENT_ESTABLISHED;
+void CmPeer::establish(ibv_qp* qp) {
   move_to(qp, IBV_QPS_RTR);
   move_to(qp, IBV_QPS_RTS);
   check(rdma_establish(id_.get()), "rdma_establish");
-  return true;
 }
 
 CmEvent CmPeer::next_event() {
@@ -103,7 +100,12 @@ CmLink::CmLink(ibv_qp* active, ibv_qp* passive)
   client.request(active, device_index(passive->context), server.listen());
   if (server.next_event().type != RDMA_CM_EVENT_CONNECT_REQUEST) throw_error(EPROTO, "listening");
   server.accept(passive);
-  if (!client.finish(active)) throw_error(ECONNREFUSED, "connecting");
+  const rdma_cm_event_type answer = client.next_event().type;
+  if (answer == RDMA_CM_EVENT_CONNECT_RESPONSE) {
+    client.establish(active);
+  } else if (answer != RDMA_CM_EVENT_ESTABLISHED) {
+    throw_error(ECONNREFUSED, "connecting");
+  }
 }
 
 }  // namespace verbshim::test

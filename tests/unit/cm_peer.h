@@ -26,8 +26,8 @@ class CmPeer {
   // Answers the request that next_event returned last.
   void accept(ibv_qp* qp, std::span<const uint8_t> data = {});
   void reject(std::span<const uint8_t> data);
-  // Waits for the answer to a request. True if `qp` is now connected.
-  bool finish(ibv_qp* qp);
+  // Follows a connect response, which iWARP does not have.
+  void establish(ibv_qp* qp);
   CmEvent next_event();
   [[nodiscard]] bool has_event() const { return is_readable(channel_->fd, 0); }
   void hang_up() { id_.reset(); }

@@ -5,9 +5,12 @@
 #include <system_error>
 
 #include "tests/unit/fixture.h"
+#include "tests/unit/swarm.h"
 
 namespace verbshim::test {
 namespace {
+
+constexpr uint32_t kLarge = 20'000;  // Too long for a frame.
 
 class FailingCall : public PersonalityTest {
  protected:
@@ -69,7 +72,27 @@ void use_srq() {
   next_async_event(rig.to.device.context());
 }
 
+void use_rd() {
+  Swarm swarm(2, 1, kLarge);
+  check(ibv_req_notify_cq(swarm.node(1).cq.get(), 0), "ibv_req_notify_cq");
+  for (const uint32_t length : {100U, kLarge, 100U}) {
+    swarm.send(0, 1, length);
+    swarm.send(1, 0, length);
+    swarm.drain();
+  }
+  next_cq_event(swarm.node(1).channel.get());
+}
+
+void use_xrc() {
+  XrcRig rig;
+  rig.exchange(0, 100);
+  rig.exchange(1, kLarge);
+  rig.exchange(0, 100);
+}
+
 TEST_P(FailingCall, InSrq) { sweep(use_srq); }
+TEST_P(FailingCall, InRd) { sweep(use_rd); }
+TEST_P(FailingCall, InXrc) { sweep(use_xrc); }
 
 }  // namespace
 }  // namespace verbshim::test

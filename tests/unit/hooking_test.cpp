@@ -78,5 +78,11 @@ TEST_F(Hooking, CarriesAReliableDatagram) {
   EXPECT_EQ(sim::totals().ud_messages, 0);
 }
 
+TEST_F(Hooking, CarriesAnXrcMessage) {
+  XrcRig rig;
+  rig.exchange(1, 100);
+  EXPECT_GT(sim::totals().rc_messages, 0);
+}
+
 }  // namespace
 }  // namespace verbshim::test

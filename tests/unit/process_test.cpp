@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "tests/unit/fixture.h"
+#include "tests/unit/swarm.h"
 
 namespace verbshim::test {
 namespace {
@@ -105,6 +106,36 @@ TEST_F(Threads, OpenAndCloseDevicesAtOnce) {
   });
 }
 
+TEST_F(Threads, ShareOnePoolAmongRdEndpoints) {
+  constexpr int kThreads = 4;
+  const ScopedEnv rd("VERBSHIM_RD", "require");
+  const ScopedEnv pool("VERBSHIM_POOL_SIZE", "2");
+  const std::array devices{Device("sim0"), Device("sim1")};
+  in_parallel(kThreads, [&](int index) {
+    for (int round = 0; round < scaled(20); ++round) {
+      const Device& from = devices.at(index % 2);
+      const Device& to = devices.at(1 - index % 2);
+      const std::array cqs{from.make_cq(), to.make_cq()};
+      const std::array buffers{Buffer(from.pd(), 32 << 10), Buffer(to.pd(), 32 << 10)};
+      const Ah ah = from.make_ah(to.gid());
+      const Qp sender = make_qp(from.pd(), {.type = IBV_QPT_UD, .send_cq = cqs[0].get()});
+      const Qp receiver = make_qp(to.pd(), {.type = IBV_QPT_UD, .send_cq = cqs[1].get()});
+      activate_ud(sender.get());
+      activate_ud(receiver.get());
+      for (int number = 0; number < 50; ++number) {
+        const size_t length = number == 40 ? 20'000 : 64;
+        fill_payload(buffers[0].bytes(0, length), number);
+        post_send(sender.get(),
+                  {.sge = buffers[0].sge(0, length), .ah = ah.get(), .qpn = receiver->qp_num});
+        post_recv(receiver.get(), 0, buffers[1].sge());
+        next_success(cqs[1].get());
+        next_success(cqs[0].get());
+        check_payload(buffers[1].bytes(kGrhSize, length), number);
+      }
+    }
+  });
+}
+
 using Process = PluginTest;
 
 TEST_F(Process, ExitsWithObjectsOpen) {
@@ -115,6 +146,23 @@ TEST_F(Process, ExitsWithObjectsOpen) {
               rig->send(rig->connections.front());
             }),
             0);
+}
+
+TEST_F(Process, ExitsWithDatagramsUnderWay) {
+  EXPECT_EQ(in_child([] {
+              static auto* const swarm = new Swarm(2, 1);
+              for (int i = 0; i < 20; ++i) swarm->send(0, 1);
+            }),
+            0);
+}
+
+TEST_F(Process, ChildLeavesTheParentsPoolAlone) {
+  Swarm swarm(2, 1);
+  for (int round = 0; round < 5; ++round) {
+    swarm.send(0, 1);
+    EXPECT_EQ(in_child([] {}), 0);
+    swarm.drain();
+  }
 }
 
 TEST_F(Process, ChildrenDoNotDisturbTheParent) {

@@ -63,4 +63,22 @@ struct SrqRig {
   uint64_t received = 0;
 };
 
+// An XRC send queue pair on sim0, connected to a private domain with two SRQs on sim1.
+struct XrcRig {
+  XrcRig();
+  // One checked message to SRQ `target`.
+  void exchange(size_t target, uint32_t length);
+
+  struct CloseDomain {
+    void operator()(ibv_xrcd* opened) const { ibv_close_xrcd(opened); }
+  };
+  Node from{0, 2, 32 << 10};
+  Node to{1, 2, 32 << 10};
+  std::unique_ptr<ibv_xrcd, CloseDomain> domain;
+  std::array<Srq, 2> srqs;
+  Qp receiver;
+  Qp sender;
+  uint64_t exchanged = 0;
+};
+
 }  // namespace verbshim::test
