@@ -89,8 +89,9 @@ TEST_P(RdSwarm, DeliversOnceAndInOrderWithinThePool) {
     run(trial, hosts, seed);
     // Beside the pool: what wakes the host's CQ, and on iWARP what gives each endpoint its number.
     const bool iwarp = trial.personality.link == sim::Link::iwarp;
+    // A host that talks to itself holds both ends of that connection, even in a pool of one.
     EXPECT_LE(sim::totals().most_rc_qps,
-              trial.pool_size + (iwarp ? 2 + trial.endpoints_per_host : 1));
+              std::max(trial.pool_size, 2) + (iwarp ? 2 + trial.endpoints_per_host : 1));
     EXPECT_EQ(sim::totals().ud_messages, 0);
     expect_nothing_left();
   }

@@ -82,11 +82,14 @@ TEST_F(SrqDepth, IwarpSurvivesABurstAsDeepAsTheSrq) {
   EXPECT_EQ(sim::totals().rnr_waits, 0);
 }
 
-TEST_F(SrqDepth, IwarpPeerThatHangsUpOnAnEmptySrqIsReported) {
+TEST_F(SrqDepth, IwarpHangUpOnAnEmptySrqIsReportedAtTheNextModify) {
   sim::reset(2, sim::iwarp);
   SrqRig rig;
   const Connection& connection = rig.connect();
+  // The kernel fails the member with no verb, no event and no receive to flush.
   connection.link->client.hang_up();
+  EXPECT_FALSE(try_async_event(rig.to.device.context(), 20));
+  set_state(connection.member.get(), IBV_QPS_ERR);
   EXPECT_EQ(next_async_event(rig.to.device.context()).event_type, IBV_EVENT_QP_LAST_WQE_REACHED);
 }
 

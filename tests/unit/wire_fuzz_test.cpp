@@ -60,7 +60,9 @@ class Fuzzer {
   }
 
   void add_open(Bytes& bytes, uint32_t target, uint64_t incarnation) {
-    append(bytes, wire::Open{wire::Kind::open, wire::Service::rd, channel(), number(), below(8),
+    // An old flow's numbers would make most messages duplicates.
+    const uint64_t flow = below(4) == 0 ? below(8) : random_();
+    append(bytes, wire::Open{wire::Kind::open, wire::Service::rd, channel(), number(), flow,
                              below(3), incarnation, number(), target, number(), 0});
   }
 
@@ -282,7 +284,7 @@ class FuzzPool : public PluginTest {
 TEST_F(FuzzPool, SurvivesASenderThatLies) {
   Fuzzer fuzzer(2);
   int refusals = 0;
-  const int rounds = scaled(400);
+  const int rounds = scaled(1000);
   for (int round = 0; round < rounds && !HasFailure(); ++round) {
     SCOPED_TRACE("round " + std::to_string(round));
     MockLink link(world_->mock);
@@ -304,7 +306,7 @@ TEST_F(FuzzPool, CompletesEverySendToAReceiverThatLies) {
   Fuzzer fuzzer(3);
   uint64_t posted = 0;
   int frames = 0;
-  const int rounds = scaled(200);
+  const int rounds = scaled(500);
   {
     constexpr uint32_t kNumber = 100;  // Its first port is kPoolPort.
     CmPeer listener(2, RDMA_PS_IB);

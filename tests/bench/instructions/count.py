@@ -11,8 +11,10 @@ rows:
   empty_poll.N    a CQ whose SRQ has N connections, per call
   srq.single.N    poll one message and post one receive; N connections take turns
   srq.batch16.N   the same with 16 messages to each poll and 16 receives to each post
-  rd.single       both ends: post a send, poll its receive, repost that, poll the send
-  rd.batchN       the same with N messages to each call
+  rd.single       both ends: post a send, then poll in turn until it has been received and has
+                  completed, empty polls included; repost the receive
+  rd.batchN       the same with N messages to each post
+  rd.pingpong     both ends: post a send; one poll finds it and the previous send; repost
 """
 
 import argparse

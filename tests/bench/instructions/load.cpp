@@ -157,55 +157,73 @@ void measure_plain(const std::string& prefix, Side& side) {
   }
 }
 
-// Counts everything at both ends: the posts, one call for each batch, and every poll.
-template <class Queue>
-void measure_both_ends(const std::string& prefix, Side& from, ibv_qp* sender, ibv_send_wr request,
-                       Side& to, Queue* queue) {
-  for (uint32_t i = 0; i < kDepth; ++i) to.post(queue, 1);
-  ibv_sge sge = from.buffer.sge(0, kSize);
-  request.sg_list = &sge;
-  request.num_sge = 1;
-  request.opcode = IBV_WR_SEND;
-  request.send_flags = IBV_SEND_SIGNALED;
-  for (const int batch : {1, 16, kLargestBatch}) {
-    std::vector<ibv_send_wr> requests(batch, request);
-    for (int i = 1; i < batch; ++i) requests[i - 1].next = &requests[i];
-    const auto transfer = [&] {
-      const Counting counting;
-      ibv_send_wr* bad = nullptr;
-      check(ibv_post_send(sender, requests.data(), &bad), "ibv_post_send");
-      int to_receive = batch;
-      int to_complete = batch;
-      for (Deadline deadline;; deadline.pause("completions")) {
-        if (const int count = to_receive != 0 ? poll_successes(to.cq.get(), to_receive) : 0) {
-          to_receive -= count;
-          to.post(queue, count);
-        }
-        if (to_complete != 0) to_complete -= poll_successes(from.cq.get(), to_complete);
-        if (to_receive == 0 && to_complete == 0) return;
-      }
-    };
-    measure(prefix + (batch == 1 ? "single" : "batch" + std::to_string(batch)), batch, kPerWindow,
-            transfer);
+struct RdEnd : Side {
+  explicit RdEnd(const char* name) : Side(name) {
+    activate_ud(qp.get());
+    for (uint32_t i = 0; i < kDepth; ++i) post(qp.get(), 1);
   }
+
+  void aim_at(const RdEnd& peer) {
+    ah = device.make_ah(peer.device.gid());
+    for (size_t i = 0; i < sends.size(); ++i) {
+      sends[i].next = i + 1 < sends.size() ? &sends[i + 1] : nullptr;
+      sends[i].sg_list = &payload;
+      sends[i].num_sge = 1;
+      sends[i].opcode = IBV_WR_SEND;
+      sends[i].send_flags = IBV_SEND_SIGNALED;
+      sends[i].wr.ud = {ah.get(), peer.qp->qp_num, kQkey};
+    }
+  }
+
+  void send(int count) {
+    ibv_send_wr* bad_send = nullptr;
+    check(ibv_post_send(qp.get(), &sends[sends.size() - count], &bad_send), "ibv_post_send");
+  }
+
+  Qp qp = make_qp(device.pd(), {.type = IBV_QPT_UD, .send_cq = cq.get(), .recv_depth = kDepth});
+  Ah ah;
+  ibv_sge payload = buffer.sge(0, kSize);
+  std::array<ibv_send_wr, kLargestBatch> sends{};
+};
+
+// Both ends poll in turn until the batch has been received and its sends have completed.
+void stream(RdEnd& from, RdEnd& to, int batch) {
+  const Counting counting;
+  from.send(batch);
+  int left = 2 * batch;
+  for (Deadline deadline; left != 0; deadline.pause("completions")) {
+    if (const int count = poll_successes(to.cq.get(), kLargestBatch)) {
+      to.post(to.qp.get(), count);
+      left -= count;
+    }
+    left -= poll_successes(from.cq.get(), kLargestBatch);
+  }
+}
+
+// The message also acknowledges the one before it, so one poll finds a receive and a send.
+void reply(RdEnd& from, RdEnd& to, int completions = 2) {
+  const Counting counting;
+  from.send(1);
+  collect(to.cq.get(), completions);
+  to.post(to.qp.get(), 1);
 }
 
 void measure_rd() {
   const ScopedEnv rd("VERBSHIM_RD", "require");
-  Side from("sim0");
-  Side to("sim1");
-  const auto make_endpoint = [](const Side& side) {
-    Qp qp = make_qp(side.device.pd(),
-                    {.type = IBV_QPT_UD, .send_cq = side.cq.get(), .recv_depth = kDepth});
-    activate_ud(qp.get());
-    return qp;
-  };
-  const Qp sender = make_endpoint(from);
-  const Qp receiver = make_endpoint(to);
-  const Ah ah = from.device.make_ah(to.device.gid());
-  ibv_send_wr request{};
-  request.wr.ud = {ah.get(), receiver->qp_num, kQkey};
-  measure_both_ends("rd.", from, sender.get(), request, to, receiver.get());
+  RdEnd one("sim0");
+  RdEnd other("sim1");
+  one.aim_at(other);
+  other.aim_at(one);
+  measure("rd.single", 1, kPerWindow, [&] { stream(one, other, 1); });
+  for (const int batch : {16, kLargestBatch}) {
+    measure("rd.batch" + std::to_string(batch), batch, kPerWindow,
+            [&] { stream(one, other, batch); });
+  }
+  reply(other, one, 1);
+  measure("rd.pingpong", 2, kPerWindow, [&] {
+    reply(one, other);
+    reply(other, one);
+  });
 }
 
 void run() {
