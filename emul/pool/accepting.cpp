@@ -74,7 +74,7 @@ wire::Answer Pool::judge(const Connection& request, Receiver*& target) {
     // RDMA never passes through this end's software, so it is admitted now or not at all.
     const Admission admission = target->admit(hello.via, hello.source);
     answer.verdict = admission.verdict;
-    answer.access = admission.access;
+    answer.access = admission.access_for(hello);
   } else if (is_redundant(request)) {
     answer.verdict = Verdict::joined;
   }

@@ -140,6 +140,7 @@ void Pool::send_request(Connection& connection, Time now) {
                       .target = flow.key.number,
                       .via = sender.via,
                       .waited_ms = saturated<std::chrono::milliseconds, uint32_t>(now - flow.since),
+                      .qkey = flow.unsent.empty() ? 0 : flow.unsent.front()->record.qkey,
                       .patience_ms = saturated<std::chrono::milliseconds, uint16_t>(patience),
                       .depth = depth_};
   connection.id.connect(

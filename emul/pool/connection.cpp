@@ -18,6 +18,12 @@ uint32_t Connection::completions() const {
   return 2 * depth + (!direct ? 0 : active ? kMostOperations : wire::kMostOffers);
 }
 
+bool Connection::is_outdated() const {
+  if (target == nullptr) return false;
+  const Admission admission = target->admit(hello.via, hello.source);
+  return admission.verdict != wire::Verdict::ok || admission.access_for(hello) != access;
+}
+
 void Connection::create_qp(ibv_pd* pd, ibv_cq* cq, uint32_t max_sge) {
   const bool lands = direct && !active;
   const bool operates = direct && active;
@@ -44,7 +50,7 @@ void Connection::move_to(ibv_qp_state next, uint8_t reads_out, uint8_t reads_in)
   ibv_qp_attr attr{};
   const int mask = id.attributes_for(next, attr);
   // The kernel always offers remote write.
-  attr.qp_access_flags = active ? 0 : access;
+  attr.qp_access_flags = active ? 0 : access & ~wire::Answer::kWrongQkey;
   attr.max_rd_atomic = reads_out;
   attr.max_dest_rd_atomic = reads_in;
   attr.timeout = direct ? kDirectTimeout : kSharedTimeout;

@@ -143,6 +143,8 @@ class Connection : public Link<Busy>, public Link<Postponed> {
 
   [[nodiscard]] bool closing() const { return (flags & wire::FrameHeader::kClosing) != 0; }
   [[nodiscard]] bool is_open() const { return state == State::open; }
+  // Whether `target` would answer the request for this connection differently now.
+  [[nodiscard]] bool is_outdated() const;
   [[nodiscard]] ibv_qp* qp() const { return qp_.get(); }
   [[nodiscard]] uint32_t completions() const;
   [[nodiscard]] size_t pinned() const { return frames_ ? frames_->size() : 0; }

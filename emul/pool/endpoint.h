@@ -68,6 +68,11 @@ struct Admission {
   uint32_t qp_num = 0;
   uint32_t seen = 0;
   const std::atomic<uint32_t>* guard = nullptr;
+
+  // What RDMA may do on the direct connection that `hello` asks for.
+  [[nodiscard]] uint8_t access_for(const wire::Hello& hello) const {
+    return hello.qkey == qkey ? access : wire::Answer::kWrongQkey;
+  }
 };
 
 class Receiver {

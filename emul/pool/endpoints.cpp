@@ -73,12 +73,7 @@ void Pool::reset(Receiver& receiver) {
 }
 
 void Pool::review_admissions() {
-  take_apart_if([](const Connection& connection) {
-    if (connection.target == nullptr) return false;
-    const Admission admission =
-        connection.target->admit(connection.hello.via, connection.hello.source);
-    return admission.verdict != wire::Verdict::ok || admission.access != connection.access;
-  });
+  take_apart_if(&Connection::is_outdated);
   // Those that wait for a receive come back and hear how things stand.
   for (Binding& binding : starved_) {
     binding.resume = true;

@@ -235,7 +235,10 @@ Request* Pool::next_message(Flow& flow) {
     Connection& connection = *flow.connection;
     if (flow.paused || flow.holding || connection.closing() || !connection.is_open()) break;
     Request& request = *flow.unsent.front();
-    const bool moves = flow.needs_direct() && !connection.direct;
+    // The peer checks the Q_Key of RDMA once, when the connection is made.
+    const bool moves = connection.direct ? (request.traits & Request::kOperation) != 0 &&
+                                               request.record.qkey != connection.hello.qkey
+                                         : flow.needs_direct();
     // An Open, which follows a failure or a move, must not overtake a message that may be refused.
     if ((moves || (request.traits & (Request::kFailed | Request::kFenced)) != 0) &&
         flow.under_way()) {
@@ -244,6 +247,7 @@ Request* Pool::next_message(Flow& flow) {
     if ((request.traits & Request::kFailed) != 0) {
       fail_front(flow, request.status);
     } else if (moves) {
+      if (connection.direct) begin_closing(connection);
       unbind(flow);
       wait_for_connection(flow);
     } else if ((request.traits & Request::kOperation) != 0) {
@@ -309,8 +313,9 @@ void Pool::post_operation(Flow& flow) {
   Request& request = *flow.unsent.front();
   const unsigned needed = access_needed(request.opcode);
   // Some devices ignore a queue pair's access flags, so the peer's are checked here as well.
-  request.status =
-      (connection.access & needed) != 0 ? expose(flow.sender, request) : IBV_WC_REM_ACCESS_ERR;
+  request.status = (connection.access & needed) != 0               ? expose(flow.sender, request)
+                   : connection.access == wire::Answer::kWrongQkey ? IBV_WC_REM_INV_RD_REQ_ERR
+                                                                   : IBV_WC_REM_ACCESS_ERR;
   if (request.status != IBV_WC_SUCCESS) {
     request.traits |= Request::kFailed;
     return;

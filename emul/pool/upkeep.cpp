@@ -84,13 +84,7 @@ void Pool::watch_open(Connection& connection, Time now) {
                                  std::max<Clock::duration>(options.pool_idle / 2, 1ms)});
   due_at(now + look);
 
-  if (connection.target != nullptr) {
-    const Admission admission =
-        connection.target->admit(connection.hello.via, connection.hello.source);
-    if (admission.verdict != wire::Verdict::ok || admission.access != connection.access) {
-      return break_connection(connection, "its queue pair has changed");
-    }
-  }
+  if (connection.is_outdated()) return break_connection(connection, "its queue pair has changed");
   if (!expecting) {
     // The active end of a direct connection knows better whether it is in use.
     const int patience = connection.target != nullptr ? 2 : 1;

@@ -55,14 +55,17 @@ struct Hello {
   uint32_t target = 0;
   uint32_t via = 0;  // XRC: the receive queue pair.
   uint32_t waited_ms = 0;
+  uint32_t qkey = 0;  // Of the RDMA that a direct connection will carry.
   uint16_t patience_ms = 0;
   uint8_t depth = 0;  // Receives posted for frames.
-  uint8_t reserved[5] = {};
+  uint8_t reserved = 0;
 };
 static_assert(sizeof(Hello) == 56, "all that a request has room for");
 
 // The private data of an acceptance or a rejection.
 struct Answer {
+  static constexpr uint8_t kWrongQkey = 1 << 7;  // In place of any access.
+
   uint32_t magic = kMagic;
   uint8_t version = kVersion;
   Verdict verdict = Verdict::ok;

@@ -19,8 +19,6 @@ class Transcript {
   Transcript& operator=(const Transcript&) = delete;
   ~Transcript() { read(); }
 
-  static Settings::value_type setting() { return {"VERBSHIM_LOG", "info"}; }
-
   // How many connections were reported since the last call.
   int new_connections() {
     const std::string text = read();
@@ -36,6 +34,8 @@ class Transcript {
     if (testing::Test::HasFailure()) std::fputs(text.c_str(), stderr);
     return text;
   }
+
+  ScopedEnv level_{"VERBSHIM_LOG", "info"};
 };
 
 class RdDelivery : public testing::Test {
@@ -217,8 +217,8 @@ TEST(RdPool, WaitingForAReceiveOutlastsTheTimeOut) {
 
 TEST(RdPool, QueuePairsShareOneConnectionBothWays) {
   Transcript transcript;
-  const Node near(Site::near, {Transcript::setting()});
-  const Node far(Site::far, {Transcript::setting()});
+  const Node near(Site::near);
+  const Node far(Site::far);
   RdEndpoint one(near);
   RdEndpoint other(far);
   EXPECT_EQ(transcript.new_connections(), 0);
@@ -233,7 +233,7 @@ TEST(RdPool, QueuePairsShareOneConnectionBothWays) {
 
 TEST(RdPool, AnIdleConnectionIsReleasedAndItsFlowsGoOn) {
   Transcript transcript;
-  const Settings settings{Transcript::setting(), {"VERBSHIM_POOL_IDLE", "100ms"}};
+  const Settings settings{{"VERBSHIM_POOL_IDLE", "100ms"}};
   const Node near(Site::near, settings);
   const Node far(Site::far, settings);
   RdEndpoint one(near);

@@ -168,6 +168,7 @@ TEST_F(RdRdma, AWrongQkeyOpensNoMemory) {
   request.qkey = kQkey + 1;
   EXPECT_EQ(initiator_.perform(target_.address(), request), IBV_WC_REM_INV_RD_REQ_ERR);
   check_payload(remote_.bytes(), 1);
+  EXPECT_EQ(write(target_, remote_, 3), IBV_WC_SUCCESS);
 }
 
 // For devices that have atomics and RDMA writes with immediate data, which iWARP lacks.
