@@ -49,3 +49,11 @@ add_library(verbshim_emul STATIC
 target_include_directories(verbshim_emul SYSTEM PUBLIC ${rdmacm_INCLUDE_DIRS})
 target_link_libraries(verbshim_emul
   PUBLIC verbshim_log PkgConfig::ibverbs Threads::Threads ${CMAKE_DL_LIBS})
+
+# Each folder is compiled as one unit: the data path inlines across its files, and builds are quick.
+set_target_properties(verbshim_emul PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+get_target_property(sources verbshim_emul SOURCES)
+foreach(source IN LISTS sources)
+  get_filename_component(folder ${source} DIRECTORY)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP emul_${folder})
+endforeach()

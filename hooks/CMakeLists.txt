@@ -13,3 +13,4 @@ add_library(verbshim_hooks STATIC
   srq.cpp
   xrcd.cpp)
 target_link_libraries(verbshim_hooks PUBLIC verbshim_emul)
+set_target_properties(verbshim_hooks PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

@@ -12,11 +12,11 @@ using wire::Verdict;
 
 constexpr ptrdiff_t kMostHeld = 256;
 // Limits on what a request claims.
-constexpr std::chrono::milliseconds kMostWaited = 1min;
-constexpr std::chrono::milliseconds kMostPatience = 4s;
+constexpr std::chrono::milliseconds kMostClaimedWait = 1min;
+constexpr std::chrono::milliseconds kMostClaimedPatience = 4s;
 
 std::chrono::milliseconds patience_of(const wire::Hello& hello) {
-  return std::min(std::chrono::milliseconds(hello.patience_ms), kMostPatience);
+  return std::min(std::chrono::milliseconds(hello.patience_ms), kMostClaimedPatience);
 }
 
 }  // namespace
@@ -34,7 +34,7 @@ void Pool::on_request(const CmEvent& event, Time now) {
   request.direct = hello->direct != 0;
   request.peer_pool = hello->pool;
   request.peer_reads = std::min(event.peer_initiator_depth, most_reads());
-  request.since = now - std::min(std::chrono::milliseconds(hello->waited_ms), kMostWaited);
+  request.since = now - std::min(std::chrono::milliseconds(hello->waited_ms), kMostClaimedWait);
   // A busy answer within its patience tells the peer that this end lives.
   request.due = now + patience_of(*hello) / 2;
 
