@@ -1,0 +1,137 @@
+"""What is measured, and the shell script that measures it."""
+
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+KIB = 1 << 10
+MIB = 1 << 20
+PEERS = ("rxm", "rxd", "ucx")
+SRQS = ("native", "native/control", "staged")
+OTHERS = ("rc", "rc/control", "rd", "xrc", *PEERS)
+PEER_COUNTS = (1, 4, 16, 64, 96)
+FOOTPRINT_LINKS = ("rc", "native", "staged", "rd", "xrc", "rxm")
+FOOTPRINT_BUFFER = 2 * KIB
+
+# Soft-RoCE needs these with or without the plugin: UCX's UD hangs, and rxm's CQ is too large.
+PEER_SETTINGS = {
+    "UCX_UD_VERBS_ETH_DGID_CHECK": "n",
+    "FI_UNIVERSE_SIZE": "4",
+    "FI_OFI_RXM_MSG_RX_SIZE": "128",
+    "FI_OFI_RXM_MSG_TX_SIZE": "128",
+}
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """One pair of processes, in which every link takes turns at every work."""
+
+    name: str
+    links: tuple[str, ...]
+    works: tuple[tuple[str, int], ...]
+    capacity: int = 4 * KIB
+    window: int = 128
+    receives: int = 256
+    connections: int = 1
+    lossy: bool = False
+
+    @property
+    def is_timed(self) -> bool:
+        return self.works[0][0] != "peers"
+
+
+class Cell(NamedTuple):
+    experiment: Experiment
+    work: str
+    number: int
+    link: str
+
+    def on(self, link: str) -> "Cell":
+        return self._replace(link=link)
+
+
+def timed(*sizes: int) -> tuple[tuple[str, int], ...]:
+    return tuple((work, size) for work in ("latency", "rate") for size in sizes)
+
+
+SMALL = Experiment("small", (*SRQS, "ud", *OTHERS), timed(8, 64, 4 * KIB))
+MEDIUM = Experiment("medium", SRQS + OTHERS, timed(64 * KIB), 64 * KIB, window=16, receives=64)
+LARGE = Experiment("large", (*SRQS, "lent", *OTHERS), timed(MIB), MIB, window=4, receives=16)
+SIZES = (SMALL, MEDIUM, LARGE)
+CROWDS = tuple(
+    Experiment(
+        f"connections-{n}", SRQS, (*timed(64), ("rate", 4 * KIB), ("hot", 64)), connections=n
+    )
+    for n in (16, 256, 1024)
+)
+LOSS = Experiment("loss", OTHERS, (("delay", 64), ("rate", 64)), lossy=True)
+FOOTPRINTS = tuple(
+    Experiment(
+        f"footprint-{link}",
+        (link,),
+        tuple(("peers", count) for count in PEER_COUNTS),
+        FOOTPRINT_BUFFER,
+        receives=128,
+    )
+    for link in FOOTPRINT_LINKS
+)
+EXPERIMENTS = (*SIZES, *CROWDS, LOSS, *FOOTPRINTS)
+
+
+def cells_of(*experiments: Experiment) -> list[Cell]:
+    return [
+        Cell(experiment, work, number, link)
+        for experiment in experiments
+        for work, number in experiment.works
+        for link in experiment.links
+    ]
+
+
+@dataclass(frozen=True)
+class Effort:
+    runs: int
+    slices: int  # In each run.
+    slice_ms: int
+
+    # A slice must be long beside a retransmission time-out, so under loss a run is one long slice.
+    def rounds(self, experiment: Experiment) -> int:
+        return self.runs * (1 if experiment.lossy else self.slices)
+
+    def milliseconds(self, experiment: Experiment) -> int:
+        return self.slice_ms * (2 * self.slices if experiment.lossy else 1)
+
+
+def command(program: Path, experiment: Experiment, cells: set[Cell], effort: Effort) -> list[str]:
+    chosen = [cell for cell in cells_of(experiment) if cell in cells]
+    words = [str(program), f"--rounds={effort.rounds(experiment)}"]
+    words.append(f"--slice={effort.milliseconds(experiment)}")
+    for name in ("capacity", "window", "receives", "connections"):
+        words.append(f"--{name}={getattr(experiment, name)}")
+    words += dict.fromkeys(f"--link={cell.link}" for cell in chosen)
+    words += dict.fromkeys(f"--{cell.work}={cell.number}" for cell in chosen)
+    if experiment.lossy:
+        return ["env", "TEST_DEVICE=rxa", "TEST_PEER_DEVICE=rxb", *words]
+    if not experiment.is_timed:
+        return ["env", f"FI_OFI_RXM_BUFFER_SIZE={FOOTPRINT_BUFFER}", *words]
+    return words
+
+
+def script(
+    program: Path, cells: Iterable[Cell], effort: Effort, environment: dict[str, str]
+) -> str:
+    """Leaves NAME.csv and NAME.log for each experiment in $OUT."""
+    wanted = set(cells)
+    settings = shlex.join(f"{key}={value}" for key, value in (PEER_SETTINGS | environment).items())
+    lines = ['uname -r >"$OUT/kernel"']
+    for experiment in EXPERIMENTS:
+        if wanted.isdisjoint(cells_of(experiment)):
+            continue
+        name = experiment.name
+        words = shlex.join(command(program, experiment, wanted, effort))
+        run = [f'env {settings} {words} >"$OUT/{name}.csv" 2>"$OUT/{name}.log"']
+        if experiment.lossy:
+            run = ["impair_link loss 1%", *run, 'dropped_packets >"$OUT/dropped"', "restore_link"]
+        lines += [f'echo "[$SECONDS s] {name}"', *run, f'head "$OUT/{name}.log"']
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,80 @@
+"""Markdown for the results. Each section has a pair of markers in the manual."""
+
+from collections.abc import Iterable, Sequence
+
+from experiments import CROWDS, FOOTPRINTS, LOSS, MIB, PEER_COUNTS, PEERS, SIZES, Cell, Experiment
+from results import Results, number
+from targets import Target, size_name
+
+WORK_NAMES = {"latency": "latency", "delay": "mean latency", "rate": "rate", "hot": "rate, hot"}
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    body = list(rows)
+    lines = [header, ["---"] * len(header), *body] if body else []
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def ratios(
+    results: Results, experiments: Iterable[Experiment], baseline: str, links: Sequence[str]
+) -> str:
+    cells = [
+        Cell(experiment, work, size, baseline)
+        for experiment in experiments
+        for work, size in experiment.works
+    ]
+    rows = []
+    for cell in sorted(cells, key=lambda each: list(WORK_NAMES).index(each.work)):
+        base = results.figure(cell)
+        if base is None:
+            continue
+        case = f"{WORK_NAMES[cell.work]}, {size_name(cell.number)}"
+        if cell.experiment.connections > 1:
+            case += f" × {cell.experiment.connections:,}"
+        unit = " µs" if cell.work in ("latency", "delay") else "/s"
+        figures = (str(results.ratio(cell.on(link), baseline) or "") for link in links)
+        rows.append([case, number(base.value) + unit, *figures])
+    names = ("Control" if link.endswith("/control") else f"`{link}`" for link in links)
+    return table(["Case", f"`{baseline}`", *names], rows)
+
+
+def footprints(results: Results) -> str:
+    def entry(cell: Cell) -> str:
+        pinned, pairs = (results.footprint(cell, what) for what in ("pinned", "queue_pairs"))
+        return "" if pinned is None or pairs is None else f"{pinned / MIB:.1f} / {pairs:.0f}"
+
+    rows = [
+        [str(count), *(entry(Cell(each, "peers", count, each.links[0])) for each in FOOTPRINTS)]
+        for count in PEER_COUNTS
+    ]
+    header = ["Peers", *(f"`{each.links[0]}`" for each in FOOTPRINTS)]
+    return table(header, (row for row in rows if any(row[1:])))
+
+
+def machine(results: Results) -> str:
+    effort = results.effort
+    facts = results.about | {
+        "Kernel": results.read("kernel").strip(),
+        "Runs": f"{effort.runs}, each of {effort.slices} slices of {effort.slice_ms} ms",
+        "Packets dropped in the loss runs": results.read("dropped").strip(),
+    }
+    return "\n".join(f"- {name}: {fact}" for name, fact in facts.items() if fact)
+
+
+def sections(results: Results, targets: Iterable[Target]) -> dict[str, str]:
+    others = ["rc/control", "rd", "xrc"]
+    return {
+        "targets": table(
+            ["Row", "What", "Target", "Figure", "Control", "Verdict"],
+            ([f"`{each.name}`", each.title, each.goal(), *each.judge(results)] for each in targets),
+        ),
+        "machine": machine(results),
+        "instructions": table(
+            ["Row", "Instructions"],
+            ([f"`{row}`", f"{count:.0f}"] for row, count in results.instructions.items()),
+        ),
+        "srq": ratios(results, SIZES + CROWDS, "native", ["native/control", "staged", "lent"]),
+        "transports": ratios(results, SIZES, "rc", [*others, "ud", *PEERS]),
+        "loss": ratios(results, [LOSS], "rc", [*others, *PEERS]),
+        "footprint": footprints(results),
+    }

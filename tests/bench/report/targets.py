@@ -1,0 +1,164 @@
+"""The project's targets, each with the measurements that decide it."""
+
+from dataclasses import dataclass
+
+from experiments import CROWDS, KIB, LARGE, MIB, PEERS, SIZES, SMALL, Cell, cells_of
+from results import Results, number
+
+NOT_MEASURED = ("", "", "not measured")
+
+
+def size_name(size: int) -> str:
+    unit, name = next(each for each in ((MIB, "MiB"), (KIB, "KiB"), (1, "B")) if size >= each[0])
+    return f"{size // unit} {name}"
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "**missed**"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    title: str
+
+    def needs(self) -> list[Cell]:
+        return []
+
+    def goal(self) -> str:
+        raise NotImplementedError
+
+    def judge(self, results: Results) -> tuple[str, str, str]:
+        """The figure, its control and the verdict."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Count(Target):
+    """The highest instruction count among the rows that begin with `rows`."""
+
+    rows: str
+    limit: float
+
+    def goal(self) -> str:
+        return f"≤ {self.limit:g}"
+
+    def reduce(self, counts: list[float]) -> float:
+        return max(counts)
+
+    def judge(self, results: Results) -> tuple[str, str, str]:
+        counts = [count for row, count in results.instructions.items() if row.startswith(self.rows)]
+        if not counts:
+            return NOT_MEASURED
+        figure = self.reduce(counts)
+        return (
+            f"{figure:.3g}" if figure < 1000 else number(figure),
+            "",
+            verdict(figure <= self.limit),
+        )
+
+
+class Growth(Count):
+    def reduce(self, counts: list[float]) -> float:
+        return max(counts) / min(counts)
+
+
+@dataclass(frozen=True)
+class Ratio(Target):
+    """The worst ratio of any cell to any baseline. Latencies must stay below the limit."""
+
+    cells: list[Cell]
+    baselines: tuple[str, ...]
+    limit: float
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.cells[0].work == "latency" else 1
+
+    @property
+    def control(self) -> str:
+        return "native" if "native" in self.baselines else "rc"
+
+    def needs(self) -> list[Cell]:
+        links = (*self.baselines, self.control, f"{self.control}/control")
+        return self.cells + [cell.on(link) for cell in self.cells for link in links]
+
+    def goal(self) -> str:
+        return f"{'≥' if self.sign > 0 else '≤'} {self.limit:.2f}"
+
+    def meets(self, value: float) -> bool:
+        return self.sign * value >= self.sign * self.limit
+
+    def judge(self, results: Results) -> tuple[str, str, str]:
+        cases = [(cell, baseline) for cell in self.cells for baseline in self.baselines]
+        found = [(ratio, *case) for case in cases if (ratio := results.ratio(*case))]
+        if not found:
+            return NOT_MEASURED
+        worst, cell, baseline = min(found, key=lambda each: self.sign * each[0].value)
+        figure = str(worst)
+        if len(self.cells) > 1:
+            figure += f" at {size_name(cell.number)}"
+        if len(self.cells) > 1 and cell.experiment.connections > 1:
+            figure += f" on {cell.experiment.connections:,} connections"
+        if len(self.baselines) > 1:
+            figure += f" of `{baseline}`"
+
+        met = sum(self.meets(ratio.value) for ratio, _, _ in found)
+        words = verdict(met == len(found))
+        if 0 < met < len(found):
+            words += f" in {len(found) - met} of {len(found)} cases"
+        if self.meets(worst.low) != self.meets(worst.high):
+            words += ", within the spread"
+        if len(found) < len(cases):
+            words += f"; {len(cases) - len(found)} of {len(cases)} cases not measured"
+        control = results.ratio(cell.on(f"{self.control}/control"), self.control)
+        return figure, str(control or ""), words
+
+
+class Locks(Target):
+    def goal(self) -> str:
+        return "no shared lock"
+
+    def judge(self, results: Results) -> tuple[str, str, str]:
+        if len(results.locks) < 2:
+            return NOT_MEASURED
+        figure, control = (
+            f"held up at stop {stops:,}" if stuck else f"free at all {stops:,} stops"
+            for stops, stuck in (results.locks["separate"], results.locks["shared"])
+        )
+        return figure, control, verdict(results.locks["shared"][1] > results.locks["separate"][1])
+
+
+def pick(work: str, link: str, cells: list[Cell]) -> list[Cell]:
+    return [cell for cell in cells if (cell.work, cell.link) == (work, link)]
+
+
+def srq_cells(work: str) -> list[Cell]:
+    staged = pick(work, "staged", cells_of(*SIZES, *CROWDS))
+    return [cell for cell in staged if cell.number <= 64 * KIB] + [Cell(LARGE, work, MIB, "lent")]
+
+
+HOT = [Cell(crowd, "hot", 64, "staged") for crowd in CROWDS if crowd.connections == 256]
+RD_LATENCY = pick("latency", "rd", cells_of(SMALL))
+RD_RATE = [Cell(SMALL, "rate", 64, "rd")]
+RD_BANDWIDTH = [Cell(LARGE, "rate", MIB, "rd")]
+XRC = cells_of(*SIZES)
+
+TARGETS = (
+    Count("untouched", "Nothing emulated: instructions added", "untouched.", 0),
+    Count("plain", "Plain queue beside emulated ones: instructions per call", "plain.", 15),
+    Count("empty-poll", "Empty poll, 1 to 4,096 connections: instructions", "empty_poll.", 40),
+    Count("srq-instructions", "SRQ: instructions per message", "srq.single.", 150),
+    Growth("srq-growth", "The same, most ÷ least, 1 to 4,096 connections", "srq.single.", 1.1),
+    Ratio("srq-rate", "SRQ ÷ native: rate", srq_cells("rate"), ("native",), 0.95),
+    Ratio("srq-latency", "SRQ ÷ native: latency", srq_cells("latency"), ("native",), 1.05),
+    Ratio("srq-hot", "SRQ ÷ native: rate, one hot sender among 256", HOT, ("native",), 0.90),
+    Count("rd-instructions", "RD: instructions per message, both ends", "rd.single", 400),
+    Ratio("rd-latency", "RD ÷ RC: latency, up to 4 KiB", RD_LATENCY, ("rc",), 1.10),
+    Ratio("rd-rate", "RD ÷ RC: rate at 64 B", RD_RATE, ("rc",), 3),
+    Ratio("rd-peers", "RD ÷ the fastest peer: rate at 64 B", RD_RATE, ("ud", *PEERS), 1),
+    Ratio("rd-bandwidth", "RD ÷ RC: rate at 1 MiB", RD_BANDWIDTH, ("rc",), 0.95),
+    Ratio("xrc-rate", "XRC ÷ RC: rate", pick("rate", "xrc", XRC), ("rc",), 0.90),
+    Ratio("xrc-latency", "XRC ÷ RC: latency", pick("latency", "xrc", XRC), ("rc",), 1.10),
+    Locks("locks", "Threads on separate SRQs and CQs"),
+)
