@@ -29,5 +29,5 @@ file(GENERATE OUTPUT paths.json CONTENT [[{
 
 add_test(NAME guest.bench
   COMMAND /usr/bin/python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/report/benchmark.py
-          --build ${PROJECT_BINARY_DIR} --runs 2 --slices 1 --slice-ms 10 smoke)
+          --build ${PROJECT_BINARY_DIR} --runs 2 --case-ms 1 --slice-ms 10 smoke)
 set_tests_properties(guest.bench PROPERTIES LABELS guest RUN_SERIAL ON TIMEOUT 900)

@@ -24,6 +24,7 @@ struct Board {
 
   std::array<Half, 2> halves;
   std::atomic<bool> failed;
+  std::atomic<bool> opinion;
 };
 
 namespace {
@@ -88,55 +89,66 @@ bool End::attempt(const std::string& name, const std::function<void()>& step) {
   return !failed;
 }
 
-void End::drive(Link* link, auto done) {
+bool End::agree(bool opinion) {
+  if (is_near()) board_.opinion = opinion;
+  rest();
+  const bool agreed = board_.opinion;
+  rest();
+  return agreed;
+}
+
+void End::drive(Link& link, auto done) {
   constexpr unsigned kPollsPerLook = 1024;
-  const double patience = link != nullptr ? kStallSeconds : kSetUpMs / 1e3;
   double deadline = 0;
-  for (unsigned idle = 0; !done();) {
-    if (link != nullptr && link->poll()) {
-      idle = 0;
-      continue;
-    }
-    if (link == nullptr) sched_yield();
-    if (++idle % kPollsPerLook != 0) continue;
+  for (uint64_t idle = 0; !done();) {
+    idle = link.poll() ? 0 : idle + 1;
+    if (idle == 0 || idle % kPollsPerLook != 0) continue;
     if (board_.failed) throw OtherEndFailed();
-    if (idle == kPollsPerLook) deadline = monotonic_seconds() + patience;
+    if (idle == kPollsPerLook) deadline = monotonic_seconds() + kStallSeconds;
     if (monotonic_seconds() > deadline) throw std::runtime_error("nothing moves");
   }
 }
 
-void End::meet(Link* link) {
+void End::rest() {
+  const uint64_t count = ++board_.own(site_).meetings;
+  for (Deadline deadline(kSetUpMs); board_.other(site_).meetings < count;) {
+    if (board_.failed && board_.other(site_).meetings < count) throw OtherEndFailed();
+    deadline.pause("the other end");
+  }
+}
+
+void End::meet(Link& link) {
   const uint64_t count = ++board_.own(site_).meetings;
   drive(link, [&] { return board_.other(site_).meetings >= count; });
 }
 
 void End::connect(Link& link, unsigned first, unsigned count) {
   for (unsigned i = 0; i < count; ++i) board_.own(site_).cards.at(i) = link.offer();
-  meet();
+  rest();
   for (unsigned i = 0; i < count; ++i) link.accept(first + i, board_.other(site_).cards[i]);
-  meet();
+  rest();
 }
 
 void End::send(Link& link, unsigned connection) {
-  drive(&link, [&] { return link.send(connection); });
+  drive(link, [&] { return link.send(connection); });
 }
 
 // Links with their own acknowledgements need both ends polled until neither has a send open.
 void End::finish(Link& link) {
-  drive(&link, [&] { return !link.is_sending(); });
-  meet(&link);
+  drive(link, [&] { return !link.is_sending(); });
+  meet(link);
 }
 
 std::vector<double> End::ping_pong(Link& link, const Slice& slice) {
   std::vector<double> trips;
   uint64_t answered = link.received();
   const auto arrived = [&] { return link.received() > answered; };
-  meet();
+  meet(link);
   if (is_near()) {
     double now = monotonic_seconds();
     for (const double stop = now + slice.seconds; now < stop || trips.size() < slice.least;) {
       send(link, slice.route());
-      drive(&link, arrived);
+      drive(link, arrived);
       ++answered;
       const double then = std::exchange(now, monotonic_seconds());
       trips.push_back(now - then);
@@ -144,7 +156,7 @@ std::vector<double> End::ping_pong(Link& link, const Slice& slice) {
   } else {
     const uint64_t meetings = board_.own(site_).meetings;
     for (;; ++answered) {
-      drive(&link, [&] { return arrived() || board_.other(site_).meetings > meetings; });
+      drive(link, [&] { return arrived() || board_.other(site_).meetings > meetings; });
       if (!arrived()) break;
       send(link, slice.route());
     }
@@ -157,10 +169,10 @@ double End::stream(Link& link, const Slice& slice) {
   std::atomic<uint64_t>& arrivals = board_.own(Site::far).received;
   const uint64_t first = is_near() ? link.sent() : link.received();
   if (!is_near()) arrivals = 0;
-  meet();
+  meet(link);
   if (!is_near()) {
     const uint64_t meetings = board_.own(site_).meetings;
-    drive(&link, [&] {
+    drive(link, [&] {
       const uint64_t count = link.received() - first;
       if (count != arrivals.load(std::memory_order_relaxed)) arrivals = count;
       return board_.other(site_).meetings > meetings;
@@ -174,11 +186,11 @@ double End::stream(Link& link, const Slice& slice) {
   const auto count = [&] { return link.sent() - first; };
   do {
     for (unsigned i = 0; i < std::min(kSendsPerLook, link.window()); ++i) {
-      drive(&link, [&] { return count() - arrivals < link.window(); });
+      drive(link, [&] { return count() - arrivals < link.window(); });
       send(link, slice.route());
     }
   } while (count() < slice.least || monotonic_seconds() < start + slice.seconds);
-  drive(&link, [&] { return arrivals == count(); });
+  drive(link, [&] { return arrivals == count(); });
   const double seconds = monotonic_seconds() - start;
   finish(link);
   return static_cast<double>(count()) / seconds;

@@ -25,6 +25,9 @@ class End {
   // If `step` throws at either end, both ends return false, and stderr has the cause.
   bool attempt(const std::string& name, const std::function<void()>& step);
 
+  // Returns the near end's `opinion` at both ends.
+  bool agree(bool opinion);
+
   // Adds `count` connections, numbered from `first`.
   void connect(Link& link, unsigned first, unsigned count);
 
@@ -44,9 +47,10 @@ class End {
   End(Board& board, Site site) : board_(board), site_(site) {}
 
   // Polls until `done`, and throws if the link stalls or the other end has failed.
-  void drive(Link* link, auto done);
-  // Waits for the other end to come as far.
-  void meet(Link* link = nullptr);
+  void drive(Link& link, auto done);
+  // These wait for the other end to come as far; the first leaves the CPU free meanwhile.
+  void rest();
+  void meet(Link& link);
   void send(Link& link, unsigned connection);
   void finish(Link& link);
 

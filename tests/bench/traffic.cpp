@@ -21,7 +21,8 @@ The ends use $TEST_DEVICE and $TEST_PEER_DEVICE. Prints lines of work,number,lin
   --window N        messages in flight (128)
   --receives N      posted to each receive queue (256)
   --connections N   (1)
-  --rounds N        each gives every link one slice of every work, in shuffled order (5)
+  --rounds N        at least; each gives every link one slice of every work, in shuffled order (5)
+  --total MS        go on with more rounds until so long after the first
   --slice MS        (40)
 Work, which may be repeated:
   --latency BYTES   microseconds one way: the slice's median
@@ -45,6 +46,7 @@ struct Plan {
   uint32_t receives = 256;
   uint32_t connections = 1;
   uint32_t rounds = 5;
+  uint32_t total = 0;
   uint32_t slice = 40;
 
   [[nodiscard]] LinkShape shape(Site site) const { return {site, capacity, window, receives}; }
@@ -52,12 +54,13 @@ struct Plan {
 
 Plan parse(int argc, char** argv) {
   Plan plan;
-  const std::array<std::pair<const char*, uint32_t*>, 12> names{{{"link", nullptr},
+  const std::array<std::pair<const char*, uint32_t*>, 13> names{{{"link", nullptr},
                                                                  {"capacity", &plan.capacity},
                                                                  {"window", &plan.window},
                                                                  {"receives", &plan.receives},
                                                                  {"connections", &plan.connections},
                                                                  {"rounds", &plan.rounds},
+                                                                 {"total", &plan.total},
                                                                  {"slice", &plan.slice},
                                                                  {"latency", nullptr},
                                                                  {"delay", nullptr},
@@ -141,7 +144,11 @@ void race(End& end, const Plan& plan) {
     if (ready) entrants.push_back(std::move(entrant));
   }
   std::minstd_rand same_at_both_ends;
-  for (uint32_t round = 0; round <= plan.rounds; ++round) {
+  uint32_t round = 0;
+  for (double stop = 0;
+       end.agree(!entrants.empty() && (round <= plan.rounds || monotonic_seconds() < stop));
+       ++round) {
+    if (round == 1) stop = monotonic_seconds() + plan.total / 1e3;
     for (const Work& work : plan.works) {
       std::ranges::shuffle(entrants, same_at_both_ends);
       for (Entrant& entrant : entrants) {
@@ -156,6 +163,7 @@ void race(End& end, const Plan& plan) {
       std::erase_if(entrants, [](const Entrant& entrant) { return !entrant.link; });
     }
   }
+  if (end.is_near() && round != 0) print("rounds", 0, "", round - 1);
 }
 
 double pinned_bytes() {

@@ -46,7 +46,7 @@ def parse() -> argparse.Namespace:
     add("--peer-device", help="the adapter of the receiving end (default: the same)")
     add("--gid", type=int, default=1, help="the adapters' RoCE v2 GID index (default: 1)")
     add("--runs", type=positive, default=5, help="runs of each case (default: 5)")
-    add("--slices", type=positive, default=5, help="slices in each run (default: 5)")
+    add("--case-ms", type=positive, default=1400, help="time for each case (default: 1400)")
     add("--slice-ms", type=positive, default=40, help="length of a slice (default: 40)")
     add("--docs", action="store_true", help="also rewrite the figures in docs/performance.md")
     add("--reuse", action="store_true", help="measure nothing, and report the last results again")
@@ -104,7 +104,7 @@ def measure(
     build = arguments.build.resolve()
     paths = json.loads((build / "tests/bench/paths.json").read_text())
     settings = {key: value for key, value in os.environ.items() if key.startswith("VERBSHIM_")}
-    effort = Effort(arguments.runs, arguments.slices, arguments.slice_ms)
+    effort = Effort(arguments.runs, arguments.case_ms, arguments.slice_ms)
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir()
     (out / "about.json").write_text(json.dumps(describe(arguments, settings)))

@@ -11,7 +11,7 @@ MIB = 1 << 20
 PEERS = ("rxm", "rxd", "ucx")
 SRQS = ("native", "native/control", "staged")
 OTHERS = ("rc", "rc/control", "rd", "xrc", *PEERS)
-PEER_COUNTS = (1, 4, 16, 64, 96)
+PEER_COUNTS = (1, 4, 16, 64, 80)
 FOOTPRINT_LINKS = ("rc", "native", "staged", "rd", "xrc", "rxm")
 FOOTPRINT_BUFFER = 2 * KIB
 
@@ -92,25 +92,21 @@ def cells_of(*experiments: Experiment) -> list[Cell]:
 @dataclass(frozen=True)
 class Effort:
     runs: int
-    slices: int  # In each run.
+    case_ms: int  # For each link at each work.
     slice_ms: int
-
-    # A slice must be long beside a retransmission time-out, so under loss a run is one long slice.
-    def rounds(self, experiment: Experiment) -> int:
-        return self.runs * (1 if experiment.lossy else self.slices)
-
-    def milliseconds(self, experiment: Experiment) -> int:
-        return self.slice_ms * (2 * self.slices if experiment.lossy else 1)
 
 
 def command(program: Path, experiment: Experiment, cells: set[Cell], effort: Effort) -> list[str]:
     chosen = [cell for cell in cells_of(experiment) if cell in cells]
-    words = [str(program), f"--rounds={effort.rounds(experiment)}"]
-    words.append(f"--slice={effort.milliseconds(experiment)}")
+    links = dict.fromkeys(f"--link={cell.link}" for cell in chosen)
+    works = dict.fromkeys(f"--{cell.work}={cell.number}" for cell in chosen)
+    total_ms = effort.case_ms * len(links) * len(works)
+    # Under loss a slice must be long beside a retransmission time-out.
+    slice_ms = effort.slice_ms * (10 if experiment.lossy else 1)
+    words = [str(program), *links, *works]
+    words += [f"--rounds={effort.runs}", f"--total={total_ms}", f"--slice={slice_ms}"]
     for name in ("capacity", "window", "receives", "connections"):
         words.append(f"--{name}={getattr(experiment, name)}")
-    words += dict.fromkeys(f"--link={cell.link}" for cell in chosen)
-    words += dict.fromkeys(f"--{cell.work}={cell.number}" for cell in chosen)
     if experiment.lossy:
         return ["env", "TEST_DEVICE=rxa", "TEST_PEER_DEVICE=rxb", *words]
     if not experiment.is_timed:

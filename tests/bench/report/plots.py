@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from experiments import CROWDS, FOOTPRINTS, MIB, PEERS, SIZES, SMALL, Cell, cells_of
+from experiments import CROWDS, FOOTPRINTS, KIB, MIB, PEERS, SIZES, SMALL, Cell, cells_of
 from matplotlib.figure import Figure as Canvas  # type: ignore[import]
 from results import Results
 from targets import pick, size_name
@@ -74,12 +74,14 @@ def ratio_panel(
 
 def srq(canvas: Any, results: Results) -> None:
     sizes = cells_of(*SIZES)
-    crowds = [cell for cell in cells_of(SMALL, *CROWDS) if cell.number == 64]
-    panels = [(sizes, "latency"), (sizes, "rate"), (crowds, "latency"), (crowds, "rate")]
+    short, long = (
+        [cell for cell in cells_of(SMALL, *CROWDS) if cell.number == size] for size in (64, 4 * KIB)
+    )
+    panels = [(cells, work) for cells in (sizes, short) for work in ("latency", "rate")]
+    panels += [(short, "hot"), (long, "rate")]
     canvas.set_size_inches(9, 8)
-    for place, (cells, work) in enumerate([*panels, (crowds, "hot")], start=1):
+    for axes, (cells, work) in zip(canvas.subplots(3, 2).flat, panels):
         links = ["native/control", "staged", "lent"]
-        axes = canvas.add_subplot(3, 2, place + (work == "hot"))
         ratio_panel(axes, results, pick(work, "native", cells), "native", links)
 
 

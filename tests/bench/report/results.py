@@ -3,11 +3,12 @@
 import csv
 import json
 from collections import defaultdict
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from experiments import EXPERIMENTS, Cell, Effort
+from experiments import EXPERIMENTS, Cell, Effort, Experiment
 
 
 def number(value: float) -> str:
@@ -49,16 +50,19 @@ class Results:
     def rows(self, name: str) -> list[list[str]]:
         return list(csv.reader(self.read(name).splitlines()))
 
+    def rounds(self, experiment: Experiment) -> int:
+        return int(sum(self.slices.get(Cell(experiment, "rounds", 0, ""), [])))
+
     def complete(self, cell: Cell) -> list[float]:
         """The cell's slices, or none if its link failed on the way."""
         slices = self.slices.get(cell, [])
-        return slices if len(slices) == self.effort.rounds(cell.experiment) else []
+        return slices if len(slices) == self.rounds(cell.experiment) else []
 
     def summarise(self, slices: list[float]) -> Figure | None:
         if not slices:
             return None
-        each = len(slices) // self.effort.runs
-        runs = [median(slices[start : start + each]) for start in range(0, len(slices), each)]
+        cuts = [run * len(slices) // self.effort.runs for run in range(self.effort.runs + 1)]
+        runs = [median(slices[start:end]) for start, end in pairwise(cuts)]
         return Figure(median(runs), min(runs), max(runs))
 
     def figure(self, cell: Cell) -> Figure | None:

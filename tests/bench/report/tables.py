@@ -2,7 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 
-from experiments import CROWDS, FOOTPRINTS, LOSS, MIB, PEER_COUNTS, PEERS, SIZES, Cell, Experiment
+from experiments import (
+    CROWDS,
+    EXPERIMENTS,
+    FOOTPRINTS,
+    LOSS,
+    MIB,
+    PEER_COUNTS,
+    PEERS,
+    SIZES,
+    Cell,
+    Experiment,
+)
 from results import Results, number
 from targets import Target, size_name
 
@@ -55,7 +66,10 @@ def machine(results: Results) -> str:
     effort = results.effort
     facts = results.about | {
         "Kernel": results.read("kernel").strip(),
-        "Runs": f"{effort.runs}, each of {effort.slices} slices of {effort.slice_ms} ms",
+        "Runs": f"{effort.runs} of each case, in slices of {effort.slice_ms} ms",
+        "Rounds": ", ".join(
+            f"{each.name} {results.rounds(each)}" for each in EXPERIMENTS if results.rounds(each)
+        ),
         "Packets dropped in the loss runs": results.read("dropped").strip(),
     }
     return "\n".join(f"- {name}: {fact}" for name, fact in facts.items() if fact)
