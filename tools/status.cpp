@@ -61,6 +61,9 @@ FeatureState examine(const Feature& feature, const DeviceStatus& status, std::st
   if (setting.value == "off") {
     return {feature.key, "off", setting.key + " = off (" + setting.origin + ")"};
   }
+  if (setting.key == "xrc" && setting.value == "auto" && status.device.transport != "RoCE") {
+    return {feature.key, "off", "xrc = auto emulates it only on RoCE"};
+  }
   return {feature.key, "off", made ? "the plugin cannot provide it here" : child.answer[0]};
 }
 

@@ -70,7 +70,7 @@ constexpr auto kCatalog = std::to_array<Setting>({
      "Emulate shared receive queues: where the device has none, always, or never. With rd on, auto "
      "means always, because reliable datagrams cannot use the device's.",
      kChoice<&Values::srq, kEmulations>},
-    {"xrc", "Emulate XRC: where the device has none, always, or never.",
+    {"xrc", "Emulate XRC: on RoCE devices that have none, always, or never.",
      kChoice<&Values::xrc, kEmulations>},
     {"rd",
      "Make UD queue pairs reliable. To a peer without reliable datagrams, prefer sends plain UD "

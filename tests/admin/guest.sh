@@ -34,7 +34,7 @@ status_is_true() {
     expect_states "off off emulated" no_srq verbshim status -d rxe0
   expect_log status 'srq = off \(VERBSHIM_SRQ\)'
   printf '[program app device siw*]\nsrq = always\n' >"$LOGS/conf"
-  VERBSHIM_CONFIG=$LOGS/conf expect_states "emulated emulated off" verbshim status -d siw0 --program app
+  VERBSHIM_CONFIG=$LOGS/conf expect_states "emulated off off" verbshim status -d siw0 --program app
   expect_log status "srq = always +$LOGS/conf:2"
 }
 
