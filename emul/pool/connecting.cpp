@@ -254,8 +254,7 @@ void Pool::on_absent(Flow& flow, bool everywhere) {
   if (!everywhere && std::popcount(flow.absent_ports) < port_choices(flow.sender.service)) {
     return try_next_port(flow);
   }
-  // On hardware the receive queue pair refuses a request for an SRQ that never was.
-  if (flow.sender.service == wire::Service::xrc && !flow.peer.speaks_rd) {
+  if (!everywhere && wire::absent(flow.sender.service) == Verdict::invalid) {
     return fail_flow(flow, IBV_WC_REM_INV_REQ_ERR);
   }
   give_up(flow, "nothing there listens for its number");

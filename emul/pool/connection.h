@@ -131,6 +131,8 @@ class Connection : public Link<Busy>, public Link<Postponed> {
   uint8_t peer_flags = 0;
   bool taking_offers = false;
   bool distrusted = false;  // A frame was not handled whole, so no later one may be.
+  bool flushed = false;     // Some work was.
+  bool failed = false;      // Some work did, for a reason of its own.
 
   // Watched by the background thread.
   bool heard = false;

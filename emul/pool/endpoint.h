@@ -94,6 +94,8 @@ class Receiver {
   virtual Admission admit(uint32_t via, uint32_t source) = 0;
   // A message for `via` has failed a receive.
   virtual void note_bad_receive(uint32_t /*via*/) {}
+  // The device has refused RDMA for `via`.
+  virtual void note_violation(uint32_t /*via*/) {}
 
  protected:
   ~Receiver() = default;

@@ -62,7 +62,7 @@ void Pool::reset(Receiver& receiver) {
       if (!binding || binding->receiver != &receiver) continue;
       unbind(*binding);
       // A sender that has been stopped hears no second verdict, but comes back when resumed.
-      if (binding->stop == wire::Verdict::ok) binding->stop = wire::Verdict::gone;
+      if (binding->stop == wire::Verdict::ok) binding->stop = wire::absent(receiver.service);
       binding->resume = binding->stop == wire::Verdict::no_receive;
       refuse(*binding, binding->stop);
     }

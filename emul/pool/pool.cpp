@@ -117,6 +117,7 @@ inline void Pool::dispatch(const ibv_wc& wc) {
   if (work == Connection::Work::operation || work == Connection::Work::payload) {
     on_operation_done(*connection, wc);
   } else if (wc.status != IBV_WC_SUCCESS) {
+    (wc.status == IBV_WC_WR_FLUSH_ERR ? connection->flushed : connection->failed) = true;
     break_connection(*connection, ibv_wc_status_str(wc.status));
   } else if (work == Connection::Work::receive) {
     on_receive(*connection, wc);

@@ -245,7 +245,7 @@ bool Pool::on_open(Connection& connection, const wire::Open& open) {
   Receiver* receiver = found != receivers_.end() ? found->second : nullptr;
   if (receiver == nullptr || receiver->incarnation != open.target_incarnation ||
       (connection.direct && receiver != connection.target)) {
-    refuse(binding, Verdict::gone);
+    refuse(binding, wire::absent(open.service));
     return true;
   }
   Inflow* inflow = find_inflow(*receiver, open.flow, open.sequence);

@@ -139,13 +139,18 @@ void SendQueue::add_unusual(Request& request, const ibv_send_wr& wr, const Regio
   }
 }
 
-ibv_wc_status SendQueue::retire(uint32_t qp_num, Harvest& harvest) {
+ibv_wc_status SendQueue::retire(uint32_t qp_num, Harvest& harvest, bool stops_on_error) {
   ibv_wc_status first_error = IBV_WC_SUCCESS;
   for (; size_ != 0 && head_->done; head_ = after(head_), --size_) {
     const Request& request = *head_;
     if (request.status != IBV_WC_SUCCESS) [[unlikely]] {
       cq_.emit(harvest, failed_completion(request.wr_id, request.status, qp_num), Solicited::yes);
-      if (first_error == IBV_WC_SUCCESS) first_error = request.status;
+      if (first_error != IBV_WC_SUCCESS) continue;
+      first_error = request.status;
+      // As on RC, whatever follows is flushed, however far it got.
+      for (Request* later = after(head_); stops_on_error && later != tail_; later = after(later)) {
+        if (later->done) later->status = IBV_WC_WR_FLUSH_ERR;
+      }
     } else if (request.signalled) {
       ibv_wc wc{};
       wc.wr_id = request.wr_id;

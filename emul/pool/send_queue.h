@@ -89,7 +89,7 @@ class SendQueue {
   Request& add(const ibv_send_wr& wr, const Regions& regions);
 
   // Hands the program the completions that are due. Returns the first error among them.
-  ibv_wc_status retire(uint32_t qp_num, Harvest& harvest);
+  ibv_wc_status retire(uint32_t qp_num, Harvest& harvest, bool stops_on_error);
   // Makes every request that is not done fail as flushed.
   void flush();
   void clear();

@@ -58,7 +58,8 @@ void Pool::transmit_now(bool with_postponed) {
     if (!plain_ready_.empty()) send_plain();
     if (unsettled_.empty()) return;
     Sender& sender = unsettled_.pop_front();
-    const ibv_wc_status error = sender.queue.retire(sender.number, *harvest_);
+    const ibv_wc_status error =
+        sender.queue.retire(sender.number, *harvest_, sender.stops_on_error);
     if (sender.stops_on_error) sender.retired(error);
   } while (true);
 }

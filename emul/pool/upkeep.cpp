@@ -145,7 +145,12 @@ void Pool::take_apart(Connection& connection) {
   if (was_equipped) {
     // Once for the frames that a vendor's destroy would drop, once for what it leaves behind.
     drain();
-    if (host_.device.is_iwarp()) connection.id.disconnect();
+    if (host_.device.is_iwarp()) {
+      connection.id.disconnect();
+    } else if (connection.target != nullptr && connection.flushed && !connection.failed) {
+      // A device that refuses RDMA fails the queue pair, and no completion says why.
+      connection.target->note_violation(connection.hello.via);
+    }
     connection.id = {};
     connection.destroy_qp();
     drain();

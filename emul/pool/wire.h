@@ -41,6 +41,11 @@ enum class Verdict : uint8_t {
   bad_version,
 };
 
+// On hardware the receive queue pair refuses a request for an XRC SRQ that is not there.
+inline Verdict absent(Service service) {
+  return service == Service::xrc ? Verdict::invalid : Verdict::gone;
+}
+
 // The private data of a connection request.
 struct Hello {
   uint32_t magic = kMagic;

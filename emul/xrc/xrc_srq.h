@@ -18,6 +18,7 @@ class XrcSrq final : public SharedQueue, private Receiver, private Watcher {
  private:
   Admission admit(uint32_t via, uint32_t source) override { return domain_.admit(via, source); }
   void note_bad_receive(uint32_t via) override;
+  void note_violation(uint32_t via) override { domain_.fail_target(via, IBV_EVENT_QP_ACCESS_ERR); }
   Time on_wake(Time now) override;
   void leave();
 

@@ -17,3 +17,8 @@ target_link_libraries(rd_traffic PRIVATE fabric_support)
 
 add_library(connection_killer MODULE connection_killer.cpp)
 target_link_libraries(connection_killer PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+# The guest runs the suites that are left out here.
+verbshim_sim_test(fabric.rd COMMAND fabric_tests --gtest_brief=1
+                  --gtest_filter=Rd*-RdReusedNumber.*:RdUnderFire.*)
+verbshim_sim_test(fabric.xrc COMMAND fabric_tests --gtest_brief=1 --gtest_filter=*Xrc*)
