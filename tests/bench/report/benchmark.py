@@ -17,14 +17,25 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import tables
-from experiments import EXPERIMENTS, FOOTPRINTS, LOSS, SMALL, Cell, Effort, cells_of, script
+from experiments import (
+    CROWDS,
+    EXPERIMENTS,
+    FOOTPRINTS,
+    LOSS,
+    SIZES,
+    SMALL,
+    Cell,
+    Effort,
+    cells_of,
+    script,
+)
 from results import Results
 from targets import TARGETS, Count, Locks, Target
 
 SOURCE = Path(__file__).resolve().parents[3]
 MANUAL = SOURCE / "docs/performance.md"
 EXTRA_ROWS = {
-    "loss": cells_of(LOSS),
+    **{each.name: cells_of(each) for each in (*SIZES, *CROWDS, LOSS)},
     "footprint": cells_of(*FOOTPRINTS),
     # Every kind of link once, for the test of the benchmark itself.
     "smoke": [cell for cell in cells_of(SMALL) if cell.number == 64] + cells_of(FOOTPRINTS[0])[:2],
