@@ -131,6 +131,8 @@ void Pool::send_request(Connection& connection, Time now) {
   equip(connection, connection.direct ? sender.pd : pd_.get(), sender.queue.max_sge());
   const Clock::duration patience =
       std::min(std::max(kLeastPatience, 4 * handshake_time_) * (1 << flow.silences), kMostPatience);
+  const Request* first = flow.unsent.front();
+  connection.just_asked = first != nullptr && (first->traits & Request::kOperation) != 0;
   connection.hello = {.service = sender.service,
                       .direct = static_cast<uint8_t>(connection.direct),
                       .pool = id_,
@@ -140,7 +142,7 @@ void Pool::send_request(Connection& connection, Time now) {
                       .target = flow.key.number,
                       .via = sender.via,
                       .waited_ms = saturated<std::chrono::milliseconds, uint32_t>(now - flow.since),
-                      .qkey = flow.unsent.empty() ? 0 : flow.unsent.front()->record.qkey,
+                      .qkey = first != nullptr ? first->record.qkey : 0,
                       .patience_ms = saturated<std::chrono::milliseconds, uint16_t>(patience),
                       .depth = depth_};
   connection.id.connect(

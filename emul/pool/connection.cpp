@@ -21,7 +21,8 @@ uint32_t Connection::completions() const {
 bool Connection::is_outdated() const {
   if (target == nullptr) return false;
   const Admission admission = target->admit(hello.via, hello.source);
-  return admission.verdict != wire::Verdict::ok || admission.access_for(hello) != access;
+  return admission.verdict != wire::Verdict::ok ||
+         (access & ~wire::Answer::kWrongQkey & ~admission.access_for(hello)) != 0;
 }
 
 void Connection::create_qp(ibv_pd* pd, ibv_cq* cq, uint32_t max_sge) {

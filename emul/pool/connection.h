@@ -102,6 +102,7 @@ class Connection : public Link<Busy>, public Link<Postponed> {
   wire::Hello hello;              // What was asked, by either end.
   uint8_t peer_reads = 0;         // From the request.
   uint8_t access = 0;             // What the passive end of a direct connection allows.
+  bool just_asked = false;        // It was made for the flow's next RDMA request.
   Flow* founder = nullptr;        // The flow that it is being made for.
   Receiver* target = nullptr;     // At the passive end of a direct connection,
   const Sender* owner = nullptr;  // and at its active end: whose PD it is in.
@@ -145,7 +146,7 @@ class Connection : public Link<Busy>, public Link<Postponed> {
 
   [[nodiscard]] bool closing() const { return (flags & wire::FrameHeader::kClosing) != 0; }
   [[nodiscard]] bool is_open() const { return state == State::open; }
-  // Whether `target` would answer the request for this connection differently now.
+  // Whether `target` has taken back something that it granted to this connection.
   [[nodiscard]] bool is_outdated() const;
   [[nodiscard]] ibv_qp* qp() const { return qp_.get(); }
   [[nodiscard]] uint32_t completions() const;

@@ -23,6 +23,13 @@ unsigned access_needed(ibv_wr_opcode opcode) {
   }
 }
 
+// The peer admits RDMA when a connection is made, for one Q_Key. It may have granted more since.
+bool needs_new_answer(const Connection& connection, const Request& request) {
+  return (request.traits & (Request::kOperation | Request::kFailed)) == Request::kOperation &&
+         (request.record.qkey != connection.hello.qkey ||
+          ((connection.access & access_needed(request.opcode)) == 0 && !connection.just_asked));
+}
+
 bool is_drained(const Connection& connection) {
   return connection.operations == 0 &&
          std::ranges::none_of(connection.channels, [](const Flow* flow) {
@@ -236,10 +243,8 @@ Request* Pool::next_message(Flow& flow) {
     Connection& connection = *flow.connection;
     if (flow.paused || flow.holding || connection.closing() || !connection.is_open()) break;
     Request& request = *flow.unsent.front();
-    // The peer checks the Q_Key of RDMA once, when the connection is made.
-    const bool moves = connection.direct ? (request.traits & Request::kOperation) != 0 &&
-                                               request.record.qkey != connection.hello.qkey
-                                         : flow.needs_direct();
+    const bool moves =
+        connection.direct ? needs_new_answer(connection, request) : flow.needs_direct();
     // An Open, which follows a failure or a move, must not overtake a message that may be refused.
     if ((moves || (request.traits & (Request::kFailed | Request::kFenced)) != 0) &&
         flow.under_way()) {
@@ -313,6 +318,7 @@ void Pool::post_operation(Flow& flow) {
   Connection& connection = *flow.connection;
   Request& request = *flow.unsent.front();
   const unsigned needed = access_needed(request.opcode);
+  connection.just_asked = false;
   // Some devices ignore a queue pair's access flags, so the peer's are checked here as well.
   request.status = (connection.access & needed) != 0               ? expose(flow.sender, request)
                    : connection.access == wire::Answer::kWrongQkey ? IBV_WC_REM_INV_RD_REQ_ERR

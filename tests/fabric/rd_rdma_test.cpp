@@ -132,7 +132,10 @@ TEST_F(RdRdma, KeysBelongToTheTargetsProtectionDomain) {
   const Pd other_pd = make_pd(far_.context());
   const Buffer foreign(other_pd.get(), kLong);
   fill_payload(foreign.bytes(), 1);
-  EXPECT_EQ(read(target_, foreign), IBV_WC_REM_ACCESS_ERR);
+  const ibv_wc_status status = read(target_, foreign);
+  // An iWARP device may end the connection without saying why.
+  const bool iwarp = near_.context()->device->transport_type == IBV_TRANSPORT_IWARP;
+  EXPECT_TRUE(iwarp ? status != IBV_WC_SUCCESS : status == IBV_WC_REM_ACCESS_ERR) << status;
   EXPECT_TRUE(is_untouched(local_));
 }
 
@@ -156,6 +159,9 @@ TEST_F(RdRdma, ConsentCanBeGivenInPartAndTakenBack) {
   grant(owner, IBV_ACCESS_REMOTE_WRITE);
   EXPECT_EQ(write(owner, remote_, 2), IBV_WC_SUCCESS);
   EXPECT_EQ(read(owner, remote_), IBV_WC_REM_ACCESS_ERR);
+  check_payload(remote_.bytes(), 2);
+  grant(owner, IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ);
+  EXPECT_EQ(read(owner, remote_), IBV_WC_SUCCESS);
   grant(owner, 0);
   EXPECT_NE(write(owner, remote_, 3), IBV_WC_SUCCESS);
   check_payload(remote_.bytes(), 2);
