@@ -89,8 +89,24 @@ void CompletionQueue::release_doorbell() {
   doorbell_.reset();
 }
 
-// Called with the gate locked, and unlocks it.
-int CompletionQueue::harvest_from(Gate& gate, int arrived, int count, ibv_wc* wc) {
+int CompletionQueue::poll(int count, ibv_wc* wc) {
+  if (flags_.load(std::memory_order_acquire) != 0) [[unlikely]] {
+    return poll_generally(count, wc);
+  }
+  // An empty poll never needs these again, and storing them is cheaper than saving registers.
+  CompletionQueue* volatile const self = this;
+  volatile const int room = count;
+  ibv_wc* volatile const out = wc;
+  Gate& gate = *only_gate_.load(std::memory_order_relaxed);
+  if (const int found = vendor_poll_(cq_, count, wc)) return self->after_vendor(found, room, out);
+  gate.lock.lock();
+  gate.polled = true;
+  const int arrived = gate.poll(gate.lane, Gate::kBatch, gate.batch.data());
+  if ((arrived | gate.chores) != 0) return gate.engine->finish_poll(*self, arrived, room, out);
+  return gate.lock.unlock_returning(0);
+}
+
+int CompletionQueue::harvest_from(Gate& gate, int arrived, int count, ibv_wc* wc) try {
   Harvest harvest{.cq = this, .next = wc, .end = wc + count};
   {
     const Guard guard(gate.lock, std::adopt_lock);
@@ -99,9 +115,11 @@ int CompletionQueue::harvest_from(Gate& gate, int arrived, int count, ibv_wc* wc
   const auto taken = static_cast<int>(harvest.next - wc);
   if ((flags_.load(std::memory_order_relaxed) & kQueued) == 0) return taken;
   return taken + take_queued(count - taken, harvest.next);
+} catch (const std::exception& error) {
+  return -errno_of(error);
 }
 
-int CompletionQueue::after_vendor(int found, int count, ibv_wc* wc) {
+[[gnu::noinline]] int CompletionQueue::after_vendor(int found, int count, ibv_wc* wc) try {
   if (found < 0) return found;
   const int kept = sift(found, wc);
   if (kept == count) {
@@ -111,9 +129,11 @@ int CompletionQueue::after_vendor(int found, int count, ibv_wc* wc) {
   // A doorbell's completion took a place that one behind it could have had.
   if (found == count) return kept + std::max(0, poll_generally(count - kept, wc + kept));
   return kept + poll_emulated(count - kept, wc + kept);
+} catch (const std::exception& error) {
+  return -errno_of(error);
 }
 
-int CompletionQueue::poll_generally(int count, ibv_wc* wc) {
+[[gnu::noinline]] int CompletionQueue::poll_generally(int count, ibv_wc* wc) try {
   const bool owed = (flags_.load(std::memory_order_relaxed) & kOwed) != 0;
   int found = 0;
   if (owed) {
@@ -130,6 +150,8 @@ int CompletionQueue::poll_generally(int count, ibv_wc* wc) {
     found += poll_emulated(count - found, wc + found);
   }
   return found;
+} catch (const std::exception& error) {
+  return -errno_of(error);
 }
 
 int CompletionQueue::poll_vendor(int count, ibv_wc* wc) {

@@ -48,7 +48,8 @@ class CompletionQueue {
 
   // For the program.
 
-  inline int poll(int count, ibv_wc* wc);
+  // Reports a failure as ibv_poll_cq does, so that the hook can jump here.
+  int poll(int count, ibv_wc* wc);
   // Only the software side, for pollers that read the vendor's side themselves.
   int poll_emulated(int count, ibv_wc* wc);
   // Looks at a completion of the vendor's. Returns false for one that the program must not see.
@@ -63,18 +64,19 @@ class CompletionQueue {
   // For engines, under their lock.
 
   // Whether a completion may go straight to the poller's array, with no event due and no older one.
-  [[nodiscard]] bool takes_directly(const Harvest& harvest) const {
-    return harvest.cq == this && harvest.next != harvest.end &&
-           (flags_.load(std::memory_order_relaxed) & (kQueued | kArmed)) == 0;
+  [[nodiscard]] bool takes_directly() const {
+    return (flags_.load(std::memory_order_relaxed) & (kQueued | kArmed)) == 0;
   }
   void push(const ibv_wc& wc, Solicited solicited);
   void emit(Harvest& harvest, const ibv_wc& wc, Solicited solicited) {
-    if (takes_directly(harvest)) [[likely]] {
+    if (harvest.cq == this && harvest.next != harvest.end && takes_directly()) [[likely]] {
       *harvest.next++ = wc;
     } else {
       push(wc, solicited);
     }
   }
+  // The usual end of a poll that found work at the gate. Unlocks it.
+  int harvest_from(Gate& gate, int arrived, int count, ibv_wc* wc);
   [[nodiscard]] Arming arming() const;
   // Raises the event if a completion that may have been solicited came since the arming.
   void announce_unsure();
@@ -104,7 +106,6 @@ class CompletionQueue {
   int poll_generally(int count, ibv_wc* wc);
   int poll_vendor(int count, ibv_wc* wc);
   int after_vendor(int found, int count, ibv_wc* wc);
-  int harvest_from(Gate& gate, int arrived, int count, ibv_wc* wc);
   int take_queued(int count, ibv_wc* wc);
   int sift(int count, ibv_wc* wc);
   void set(Flag flag, bool on);
@@ -132,20 +133,5 @@ class CompletionQueue {
   bool rang_late_ = false;  // The last one came after the arming had fired.
   bool doorbell_warned_ = false;
 };
-
-inline int CompletionQueue::poll(int count, ibv_wc* wc) {
-  if (flags_.load(std::memory_order_acquire) != 0) [[unlikely]] {
-    return poll_generally(count, wc);
-  }
-  const int found = vendor_poll_(cq_, count, wc);
-  if (found != 0) return after_vendor(found, count, wc);
-  Gate& gate = *only_gate_.load(std::memory_order_relaxed);
-  gate.lock.lock();
-  gate.polled = true;
-  const int arrived = gate.poll(gate.lane, Gate::kBatch, gate.batch.data());
-  if ((arrived | gate.chores) != 0) return harvest_from(gate, arrived, count, wc);
-  gate.lock.unlock();
-  return 0;
-}
 
 }  // namespace verbshim

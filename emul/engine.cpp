@@ -39,6 +39,7 @@ void Engine::stop() {
   gate_.poll = Gate::poll_nothing;
   gate_.lane = nullptr;
   gate_.chores = 0;
+  gate_.window = {};
 }
 
 void Engine::start() {
@@ -81,6 +82,10 @@ void Engine::detach(CompletionQueue& cq, bool fills) {
     if (--found->users == 0) filled_.erase(found);
   }
   cq.detach(gate_);
+}
+
+int Engine::finish_poll(CompletionQueue& cq, int arrived, int count, ibv_wc* wc) {
+  return cq.harvest_from(gate_, arrived, count, wc);
 }
 
 void Engine::progress() {

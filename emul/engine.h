@@ -22,6 +22,8 @@ class Engine : public Watcher {
 
   // Handles `count` completions in the gate's batch, all that follow them, and the chores.
   virtual void absorb(int count, Harvest& harvest) = 0;
+  // Ends a poll of `cq` that found work here, and unlocks the gate. Does not throw.
+  virtual int finish_poll(CompletionQueue& cq, int arrived, int count, ibv_wc* wc);
   // The program has polled a failed completion of this queue pair.
   virtual void note_failure(uint32_t /*qp_num*/) {}
   // A receive queue that this engine found empty has entries again.

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <atomic>
+#include <cstddef>
 #include <utility>
 
 #include "emul/lock.h"
@@ -11,6 +12,16 @@
 namespace verbshim {
 
 class Engine;
+
+// The memory region that an engine last wrote to. It is empty until then, and after any change.
+struct Window {
+  static constexpr uint64_t kNoKey = UINT64_MAX;
+
+  uint64_t key = kNoKey;
+  uint64_t iova = 0;
+  uint64_t length = 0;
+  std::byte* base = nullptr;
+};
 
 // An engine's lock and all that an empty poll touches. Gates are reused and outlive their engines,
 // so a poller needs no second lock to keep one alive: at worst it drives some other engine.
@@ -24,6 +35,7 @@ struct alignas(64) Gate {
   int (*poll)(ibv_cq*, int, ibv_wc*) = poll_nothing;
   ibv_cq* lane = nullptr;
   Engine* engine = nullptr;
+  Window window;
   std::array<ibv_wc, kBatch> batch{};
 
   std::atomic<bool> taken{true};
@@ -61,6 +73,7 @@ class Gates {
     for (Gate* gate = first_.load(); gate != nullptr; gate = gate->next) {
       const Guard guard(gate->lock);
       if (gate->engine != nullptr) visit_engine(*gate);
+      gate->window = {};
     }
   }
 

@@ -44,9 +44,10 @@ void Lock::wait() noexcept {
   }
 }
 
-void Lock::wake() noexcept {
+int Lock::wake(int result) noexcept {
   state_.store(kFree, std::memory_order_release);
   futex(state_, FUTEX_WAKE_PRIVATE, 1);
+  return result;
 }
 
 Lock& process_lock() {

@@ -19,10 +19,14 @@ class Lock {
     }
   }
 
-  void unlock() noexcept {
+  void unlock() noexcept { unlock_returning(0); }
+
+  // As the last act of a function, this needs no stack frame.
+  int unlock_returning(int result) noexcept {
     if (state_.fetch_sub(1, std::memory_order_release) != kHeld) [[unlikely]] {
-      wake();
+      return wake(result);
     }
+    return result;
   }
 
  private:
@@ -31,7 +35,7 @@ class Lock {
   static constexpr int kContended = 2;
 
   [[gnu::cold]] void wait() noexcept;
-  [[gnu::cold]] void wake() noexcept;
+  [[gnu::cold]] int wake(int result) noexcept;
 
   std::atomic<int> state_{kFree};
 };

@@ -61,6 +61,16 @@ class Regions {
                                         region->iova);
   }
 
+  // Empty unless the CPU may write to the region.
+  [[nodiscard]] Window window(uint32_t lkey, uint32_t pd) const {
+    const Region* region = table_.find(lkey);
+    if (region == nullptr || region->pd != pd || region->kind != Region::Kind::host ||
+        !region->writable) {
+      return {};
+    }
+    return {.key = lkey, .iova = region->iova, .length = region->length, .base = region->base};
+  }
+
   // Whether the device would accept the first `bytes` of an SGE.
   [[nodiscard]] bool admits(const ibv_sge& sge, uint32_t bytes, uint32_t pd, bool writing) const {
     const Region* region = table_.find(sge.lkey);

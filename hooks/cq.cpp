@@ -45,17 +45,10 @@ int destroy_cq(ibv_cq* cq) {
   return returning_errno([&] { Context::of(cq->context).cqs.destroy(cq); });
 }
 
-[[gnu::noinline]] int poll_shadow(ShadowCq& shadow, int count, ibv_wc* wc) try {
-  return shadow.poll(count, wc);
-} catch (const std::exception& error) {
-  return -errno_of(error);
-}
-
 int poll_cq(ibv_cq* cq, int count, ibv_wc* wc) {
   const Context& state = Context::of(cq->context);
   ShadowCq* shadow = state.cqs.find(cq->handle);
-  return shadow != nullptr ? poll_shadow(*shadow, count, wc)
-                           : state.vendor().poll_cq(cq, count, wc);
+  return shadow != nullptr ? shadow->poll(count, wc) : state.vendor().poll_cq(cq, count, wc);
 }
 
 [[gnu::noinline]] int arm_shadow(ShadowCq& shadow, int solicited_only) {

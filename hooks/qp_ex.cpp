@@ -22,8 +22,11 @@ Entry* entries_of(void* qp) {
 template <size_t kIndex>
 long pass_on(ibv_qp_ex* qp, long a, long b, long c, long d, long e) {
   auto* real = reinterpret_cast<ibv_qp_ex*>(reinterpret_cast<QpProxy*>(qp)->sends_through);
-  real->wr_id = qp->wr_id;
-  real->wr_flags = qp->wr_flags;
+  // Before wr_start has taken the vendor's lock, another thread may be using these.
+  if constexpr (kFirstEntry + kIndex * sizeof(Entry) != offsetof(ibv_qp_ex, wr_start)) {
+    real->wr_id = qp->wr_id;
+    real->wr_flags = qp->wr_flags;
+  }
   return entries_of(real)[kIndex](real, a, b, c, d, e);
 }
 

@@ -21,8 +21,58 @@ bool means_too_long(ibv_wc_status status) {
 
 }  // namespace
 
+// Where a message goes if nothing about it is unusual, or null.
+[[gnu::always_inline]] inline std::byte* ReceiveQueue::usual_target(const ibv_wc& wc) const {
+  if (wc.status != IBV_WC_SUCCESS || wc.opcode != IBV_WC_RECV) return nullptr;
+  const Slot& slot = *slot_of(wc);
+  if (entries_.size() <= slot.member->steady_above || slot.sge.length != slot.member->usual_size) {
+    return nullptr;
+  }
+  const Receive& entry = entries_.front();
+  const ibv_sge& sge = entry.sges()[0];
+  const Window& window = gate_.window;
+  if (entry.sge_count == 0 || sge.lkey != window.key || wc.byte_len > sge.length) return nullptr;
+  const uint64_t offset = sge.addr - window.iova;
+  uint64_t end = 0;
+  if (__builtin_add_overflow(offset, wc.byte_len, &end) || end > window.length) return nullptr;
+  return reinterpret_cast<std::byte*>(reinterpret_cast<uintptr_t>(window.base) + offset);
+}
+
+// Makes `wc` the program's. The caller posts the slot again.
+[[gnu::always_inline]] inline void ReceiveQueue::copy_usual(const Slot& slot, ibv_wc& wc,
+                                                            std::byte* to) {
+  const size_t length = wc.byte_len;
+  wc.wr_id = entries_.front().wr_id;
+  entries_.pop_front();
+  counters_.messages_received.add();
+  counters_.bytes_copied.add(length);
+  memcpy(to, slot.data(), length);
+}
+
+int ReceiveQueue::finish_poll(CompletionQueue& cq, int arrived, int count, ibv_wc* wc) {
+  const ibv_wc& staged = gate_.batch[0];
+  std::byte* to = arrived == 1 && gate_.chores == 0 && count > 0 ? usual_target(staged) : nullptr;
+  Slot* slot = slot_of(staged);
+  if (to == nullptr || slot->member->cq != &cq || !cq.takes_directly()) [[unlikely]] {
+    return cq.harvest_from(gate_, arrived, count, wc);
+  }
+  *wc = staged;
+  copy_usual(*slot, *wc, to);
+  if (post_recv_(slot->member->qp, &slot->wr, &refused_) != 0) [[unlikely]] {
+    not_posted_again(*slot);
+  }
+  return gate_.lock.unlock_returning(1);
+}
+
+[[gnu::noinline]] void ReceiveQueue::not_posted_again(Slot& slot) noexcept try {
+  --slot.member->posted;
+  recycle(slot);
+} catch (const std::exception&) {
+  // Only raising an event can fail here, and the message is the program's already.
+}
+
 void ReceiveQueue::absorb(int count, Harvest& harvest) {
-  if (count == 1 && gate_.chores == 0) [[likely]] {
+  if (count == 1 && gate_.chores == 0) {
     absorb_one(gate_.batch[0], harvest);
   } else {
     drain_lanes(count, harvest);
@@ -69,40 +119,33 @@ void ReceiveQueue::measure_bursts(int count) {
 
 [[gnu::always_inline]] inline void ReceiveQueue::absorb_one(ibv_wc& wc, Harvest& harvest) {
   Slot* slot = slot_of(wc);
-  if (slot == nullptr) return;  // From spend_arming().
-  Member& member = *slot->member;
-  const uint32_t length = wc.byte_len;
-  if (wc.status != IBV_WC_SUCCESS || wc.opcode != IBV_WC_RECV ||
-      slot->sge.length != member.usual_size || entries_.empty()) [[unlikely]] {
-    return absorb_unusual(*slot, wc, harvest);
-  }
-  const Receive& entry = entries_.front();
-  std::byte* to = entry.sge_count == 1 && length <= entry.length
-                      ? host_.regions.locate<true>(entry.sges()[0], length, pd_handle_)
-                      : nullptr;
+  std::byte* to = usual_target(wc);
   if (to == nullptr) [[unlikely]] {
-    return absorb_unusual(*slot, wc, harvest);
+    if (slot == nullptr) return;  // From spend_arming().
+    if (!move_window() || (to = usual_target(wc)) == nullptr) {
+      return absorb_unusual(*slot, wc, harvest);
+    }
   }
-  counters_.messages_received.add();
-  counters_.bytes_copied.add(length);
-  wc.wr_id = entry.wr_id;
-  memcpy(to, slot->data(), length);
-  consume();
-  member.cq->emit(harvest, wc, Solicited::unknown);
+  copy_usual(*slot, wc, to);
+  slot->member->cq->emit(harvest, wc, Solicited::unknown);
+  if (post_recv_(slot->member->qp, &slot->wr, &refused_) != 0) [[unlikely]] {
+    not_posted_again(*slot);
+  }
+}
 
-  // The one compare also catches a member that had no other receive left.
-  ibv_recv_wr* bad = nullptr;
-  if (uint64_t{member.posted} - 2 < stock_limit(member) - 1 && !entries_.empty() &&
-      post_recv_(member.qp, &slot->wr, &bad) == 0) [[likely]] {
-    return;
-  }
-  if (--member.posted == 0) deepen(member);
-  recycle(*slot);
+// Returns whether the oldest entry lies in another region than the last one did.
+bool ReceiveQueue::move_window() {
+  if (entries_.empty() || entries_.front().sge_count == 0) return false;
+  const uint32_t lkey = entries_.front().sges()[0].lkey;
+  if (lkey == gate_.window.key) return false;
+  gate_.window = host_.regions.window(lkey, pd_handle_);
+  return true;
 }
 
 void ReceiveQueue::absorb_unusual(Slot& slot, const ibv_wc& wc, Harvest& harvest) {
   Member& member = *slot.member;
   --member.posted;
+  member.steady_above = Member::kUnsteady;
   if (wc.status != IBV_WC_SUCCESS) return absorb_error(slot, wc, harvest);
   if (member.posted == 0) deepen(member);
 

@@ -18,11 +18,15 @@ struct Member : Link<Joined>, Link<Hungry> {
   };
 
   static constexpr uint32_t kNoUsualSize = UINT32_MAX;
+  static constexpr uint32_t kUnsteady = UINT32_MAX;
 
   // What every message touches.
   uint32_t posted = 0;
   uint32_t depth = 0;                  // How many it should hold now.
   uint32_t usual_size = kNoUsualSize;  // Of a buffer that can simply be posted again.
+  // With more entries than this, a message changes nothing but the ring: its buffer is posted
+  // again.
+  uint32_t steady_above = kUnsteady;
   ibv_qp* qp = nullptr;
   CompletionQueue* cq = nullptr;
 

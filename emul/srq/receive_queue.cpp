@@ -51,8 +51,32 @@ uint32_t ReceiveQueue::most_entries(const Host& host) {
                              static_cast<uint32_t>(limits.max_cqe) - 1});
 }
 
+// Calls nothing but at its end, so that it needs no stack frame.
 int ReceiveQueue::post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
-  std::unique_lock guard(gate_.lock);
+  Lock& lock = gate_.lock;
+  if (!lock.try_lock()) [[unlikely]] {
+    return post_contended(wr, bad_wr);
+  }
+  for (; wr != nullptr; wr = wr->next) {
+    if (!has_usual_size() || wr->num_sge != 1 || wr->sg_list->length >= usual_length_ ||
+        host_.regions.any_unreachable()) [[unlikely]] {
+      return finish_post(wr, bad_wr);
+    }
+    entries_.prepare_single(*wr);
+    entries_.commit();
+  }
+  if (!hungry_.empty() || waiter_ != nullptr) return finish_post(nullptr, bad_wr);
+  return lock.unlock_returning(0);
+}
+
+[[gnu::noinline]] int ReceiveQueue::post_contended(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+  gate_.lock.lock();
+  return finish_post(wr, bad_wr);
+}
+
+// Called with the gate locked, and unlocks it.
+[[gnu::noinline]] int ReceiveQueue::finish_post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+  std::unique_lock guard(gate_.lock, std::adopt_lock);
   const int error = post_locked(wr, bad_wr);
   if (waiter_ == nullptr) [[likely]] {
     return error;
@@ -67,9 +91,7 @@ int ReceiveQueue::post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
 
 inline int ReceiveQueue::post_locked(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   for (; wr != nullptr; wr = wr->next) {
-    // One compare rules out an empty queue, a full one and one deeper than ever before.
-    if (entries_.size() - 1 < usual_sizes_ &&
-        static_cast<uint32_t>(wr->num_sge) <= entries_.max_sge() &&
+    if (has_usual_size() && static_cast<uint32_t>(wr->num_sge) <= entries_.max_sge() &&
         entries_.prepare(*wr).length < usual_length_ && !host_.regions.any_unreachable())
         [[likely]] {
       entries_.commit();
@@ -208,7 +230,9 @@ void ReceiveQueue::modify(const ibv_srq_attr& attr, int mask) {
     entries_.resize(attr.max_wr);
     update_triggers();
   }
-  if ((mask & IBV_SRQ_LIMIT) != 0) limit_ = attr.srq_limit;
+  if ((mask & IBV_SRQ_LIMIT) == 0) return;
+  limit_ = attr.srq_limit;
+  unsettle_members();
 }
 
 ibv_srq_attr ReceiveQueue::query() {

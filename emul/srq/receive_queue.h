@@ -70,12 +70,17 @@ class ReceiveQueue final : public Engine {
 
  private:
   void absorb(int count, Harvest& harvest) override;
+  int finish_poll(CompletionQueue& cq, int arrived, int count, ibv_wc* wc) override;
   void note_failure(uint32_t qp_num) override;
   Time housekeep(Time now) override;
   [[nodiscard]] bool solicited_is_hidden() const override { return true; }
   void spend_arming(Lane& lane) override;
 
   // receive_queue.cpp
+  // One compare rules out an empty queue, a full one and one deeper than ever before.
+  [[nodiscard]] bool has_usual_size() const { return entries_.size() - 1 < usual_sizes_; }
+  int post_contended(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
+  int finish_post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
   int post_locked(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
   int admit_unusual(const ibv_recv_wr& wr);
   void size_buffers_for(uint32_t length);
@@ -92,6 +97,10 @@ class ReceiveQueue final : public Engine {
   void check_limit();
 
   // delivery.cpp
+  [[nodiscard]] std::byte* usual_target(const ibv_wc& wc) const;
+  void copy_usual(const Slot& slot, ibv_wc& wc, std::byte* to);
+  void not_posted_again(Slot& slot) noexcept;
+  bool move_window();
   void drain_lanes(int count, Harvest& harvest);
   void drain();
   void absorb_one(ibv_wc& wc, Harvest& harvest);
@@ -122,6 +131,9 @@ class ReceiveQueue final : public Engine {
   void plan(Member& member);
   [[nodiscard]] uint64_t allowance() const;
   [[nodiscard]] uint64_t pinned() const;
+  [[nodiscard]] bool floors_fill_budget() const {
+    return uint64_t{member_count_ + 1} * buffer_size_ > budget_;
+  }
   [[nodiscard]] bool needs_full_depth(const Member& member) const {
     return full_depth_ && member.type == IBV_QPT_RC;
   }
@@ -139,6 +151,7 @@ class ReceiveQueue final : public Engine {
   [[nodiscard]] bool seems_alive(const Member& member) const;
   void take_loans_back(Member& member);
   void count_members(int change);
+  void unsettle_members();
   void move_to_error(Member& member);
 
   ReceiveRing entries_;
@@ -150,6 +163,7 @@ class ReceiveQueue final : public Engine {
   const uint32_t loan_sge_;  // The most SGEs in a receive of a real queue pair.
   int (*const post_recv_)(ibv_qp*, ibv_recv_wr*, ibv_recv_wr**);
 
+  ibv_recv_wr* refused_ = nullptr;  // For the vendor to write; nothing reads it.
   uint32_t limit_ = 0;
   uint32_t high_water_ = 0;     // The most entries that the queue has held.
   uint32_t usual_sizes_ = 0;    // With 1 to this many entries, one more changes nothing.

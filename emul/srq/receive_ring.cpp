@@ -15,13 +15,17 @@ ReceiveRing::ReceiveRing(uint32_t capacity, uint32_t max_sge)
       head_(begin_),
       tail_(begin_) {}
 
-void ReceiveRing::copy_sges(Receive& entry, const ibv_recv_wr& wr) {
+const Receive& ReceiveRing::prepare_list(const ibv_recv_wr& wr) {
+  Receive& entry = *tail_;
+  entry.wr_id = wr.wr_id;
+  entry.sge_count = wr.num_sge;
   uint64_t length = 0;
   for (int i = 0; i < wr.num_sge; ++i) {
     entry.sges()[i] = wr.sg_list[i];
     length += wr.sg_list[i].length;
   }
   entry.length = static_cast<uint32_t>(std::min<uint64_t>(length, UINT32_MAX));
+  return entry;
 }
 
 void ReceiveRing::pop_back() {

@@ -45,15 +45,13 @@ class ReceiveRing {
 
   // Writes the next entry, which commit() then adds.
   const Receive& prepare(const ibv_recv_wr& wr) {
+    return wr.num_sge == 1 ? prepare_single(wr) : prepare_list(wr);
+  }
+  const Receive& prepare_single(const ibv_recv_wr& wr) {
     Receive& entry = *tail_;
-    entry.wr_id = wr.wr_id;
-    entry.sge_count = wr.num_sge;
-    if (wr.num_sge == 1) [[likely]] {
-      entry.sges()[0] = wr.sg_list[0];
-      entry.length = wr.sg_list[0].length;
-    } else {
-      copy_sges(entry, wr);
-    }
+    const ibv_sge& sge = *wr.sg_list;
+    entry = {.wr_id = wr.wr_id, .sge_count = 1, .length = sge.length};
+    entry.sges()[0] = sge;
     return entry;
   }
   void commit() {
@@ -73,7 +71,7 @@ class ReceiveRing {
   void give_back(const Loan& loan);
 
  private:
-  static void copy_sges(Receive& entry, const ibv_recv_wr& wr);
+  const Receive& prepare_list(const ibv_recv_wr& wr);
   [[nodiscard]] Receive* after(Receive* entry) const {
     entry = reinterpret_cast<Receive*>(reinterpret_cast<std::byte*>(entry) + stride_);
     return entry == end_ ? begin_ : entry;

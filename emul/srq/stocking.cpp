@@ -30,6 +30,7 @@ void ReceiveQueue::plan(Member& member) {
   member.usual_size = receiving && !lending_ && member.type != IBV_QPT_UD && buffer_size_ != 0
                           ? member.staging->buffer_size()
                           : Member::kNoUsualSize;
+  member.steady_above = Member::kUnsteady;
   deepest_ = std::max(deepest_, member.wanted);
   if (member.posted < member.depth) hungry_.push_back(member);
 }
@@ -67,8 +68,8 @@ void ReceiveQueue::release(Slot& slot) {
 }
 
 bool ReceiveQueue::post_slot(Member& member, Slot& slot) {
-  ibv_recv_wr* bad = nullptr;
-  if (post_recv_(member.qp, &slot.wr, &bad) == 0) {
+  member.steady_above = Member::kUnsteady;
+  if (post_recv_(member.qp, &slot.wr, &refused_) == 0) {
     ++member.posted;
     return true;
   }
@@ -97,6 +98,11 @@ void ReceiveQueue::recycle(Slot& slot) {
     return;
   }
   restock_quietly(member);
+  // A member's last receive is a reason to deepen it, and one too many must not be posted again.
+  const bool steady =
+      member.posted >= (floors_fill_budget() ? 1 : 2) && member.posted <= member.depth;
+  member.steady_above =
+      steady ? std::max(limit_, member_count_ > 1 ? 1 : member.posted) : Member::kUnsteady;
 }
 
 bool ReceiveQueue::stage_one(Member& member) {
@@ -140,13 +146,14 @@ bool ReceiveQueue::deserves_more(const Member& member) const {
 void ReceiveQueue::note_refusal(Member& member) {
   member.wanted = member.posted;
   plan(member);
-  if (!member.busy || refusals_++ % kRefusalsPerReview != 0) return;
+  if (!member.busy || refusals_++ % std::max(kRefusalsPerReview, member_count_) != 0) return;
   // Members above their share give buffers up as messages bring them back.
   for (Member& other : members_) {
     const uint64_t share = budget_ / member_count_ / std::max(other.staging->buffer_size(), 1U);
     if (&other == &member || needs_full_depth(other) || other.wanted <= share) continue;
     other.wanted = std::max<uint64_t>({share, other.wanted / 2, 1});
     other.depth = std::min(other.depth, other.wanted);
+    other.steady_above = Member::kUnsteady;
   }
 }
 
