@@ -371,6 +371,21 @@ TEST_F(EmulationDifference, SecondCqOfAQueueWidensSolicitedOnlyArming) {
   EXPECT_EQ(next_cq_event(rig.channel.get()), rig.cq.get());
 }
 
+TEST_F(EmulationDifference, SolicitedOnlyArmingKeepsTheThreadLookingIn) {
+  const auto entries = rig.post_many(60, 100);
+  check(ibv_req_notify_cq(rig.cq.get(), 1), "ibv_req_notify_cq");
+  sleep_ms(300);
+  const uint64_t wakes = plugin_threads().at(0).context_switches;
+  for (Deadline deadline; plugin_threads().at(0).context_switches < wakes + 2; sleep_ms(20)) {
+    deadline.pause("the thread's next look");
+  }
+  // More than a member stages, with no call on the receiving side.
+  std::vector<Message> messages(entries.size());
+  for (Message& message : messages) message = rig.send(links[1], 100);
+  EXPECT_EQ(try_cq_event(rig.channel.get()), nullptr);
+  for (size_t i = 0; i < entries.size(); ++i) rig.receive(entries[i], messages[i]);
+}
+
 TEST(EmulationDifferenceAlone, LastWqeWaitsUntilTheFailedSendIsPolled) {
   Rig rig;
   const Link link = rig.link();
