@@ -25,7 +25,9 @@ bool means_too_long(ibv_wc_status status) {
 [[gnu::always_inline]] inline std::byte* ReceiveQueue::usual_target(const ibv_wc& wc) const {
   if (wc.status != IBV_WC_SUCCESS || wc.opcode != IBV_WC_RECV) return nullptr;
   const Slot& slot = *slot_of(wc);
-  if (entries_.size() <= slot.member->steady_above || slot.sge.length != slot.member->usual_size) {
+  const Member& member = *slot.member;
+  if (entries_.size() <= member.steady_above || slot.sge.length != member.usual_size ||
+      messages_since(member) < member.busy_within) {
     return nullptr;
   }
   const Receive& entry = entries_.front();
@@ -44,6 +46,7 @@ bool means_too_long(ibv_wc_status status) {
   const size_t length = wc.byte_len;
   wc.wr_id = entries_.front().wr_id;
   entries_.pop_front();
+  slot.member->last_message = message_number();
   counters_.messages_received.add();
   counters_.bytes_copied.add(length);
   memcpy(to, slot.data(), length);
@@ -148,6 +151,7 @@ void ReceiveQueue::absorb_unusual(Slot& slot, const ibv_wc& wc, Harvest& harvest
   member.steady_above = Member::kUnsteady;
   if (wc.status != IBV_WC_SUCCESS) return absorb_error(slot, wc, harvest);
   if (member.posted == 0) deepen(member);
+  member.last_message = message_number();
 
   if (member.rejecting) {
     // Dropped.

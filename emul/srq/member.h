@@ -27,6 +27,10 @@ struct Member : Link<Joined>, Link<Hungry> {
   // With more entries than this, a message changes nothing but the ring: its buffer is posted
   // again.
   uint32_t steady_above = kUnsteady;
+  // A member with one receive shows no bursts. It is busy if two of its messages are fewer than
+  // `busy_within` apart in the queue's count of messages; 0 turns that test off.
+  uint32_t busy_within = 0;
+  uint32_t last_message = UINT32_MAX / 2;
   ibv_qp* qp = nullptr;
   CompletionQueue* cq = nullptr;
 

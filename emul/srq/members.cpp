@@ -24,12 +24,11 @@ constexpr std::chrono::milliseconds kCheckInterval{40};
 }  // namespace
 
 void ReceiveQueue::count_members(int change) {
-  const bool was_full = floors_fill_budget();
   member_count_ += change;
   sharing_shift_ = member_count_ > 1 ? kLiftsAnyLimit : 0;
   may_owe_drops_ = member_count_ > 1 && lossy_count_ != 0;
   update_triggers();
-  if (member_count_ == 1 || was_full != floors_fill_budget()) unsettle_members();
+  if (member_count_ == 1) unsettle_members();
 }
 
 void ReceiveQueue::unsettle_members() {

@@ -131,8 +131,11 @@ class ReceiveQueue final : public Engine {
   void plan(Member& member);
   [[nodiscard]] uint64_t allowance() const;
   [[nodiscard]] uint64_t pinned() const;
-  [[nodiscard]] bool floors_fill_budget() const {
-    return uint64_t{member_count_ + 1} * buffer_size_ > budget_;
+  [[nodiscard]] uint32_t message_number() const {
+    return static_cast<uint32_t>(counters_.messages_received.get());
+  }
+  [[nodiscard]] uint32_t messages_since(const Member& member) const {
+    return message_number() - member.last_message;
   }
   [[nodiscard]] bool needs_full_depth(const Member& member) const {
     return full_depth_ && member.type == IBV_QPT_RC;
@@ -174,7 +177,9 @@ class ReceiveQueue final : public Engine {
   uint32_t lossy_count_ = 0;
   uint32_t supplied_count_ = 0;  // Members that hold a receive.
   uint64_t staged_bytes_ = 0;    // What they hold; a loan counts as nothing.
-  uint32_t deepest_ = 0;         // No member wants more.
+  // Not zero while no member can have a second buffer: until `staged_bytes_` falls below this.
+  uint64_t starved_until_ = 0;
+  uint32_t deepest_ = 0;  // No member wants more.
   uint32_t pass_ = 0;
   uint32_t refusals_ = 0;
   bool lending_ = false;

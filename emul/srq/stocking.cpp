@@ -14,6 +14,7 @@ constexpr uint64_t kDepthShare = 2;
 // Past its fair share a member holds at most this part of what is free, since a posted buffer
 // cannot be taken back when the traffic moves on.
 constexpr uint64_t kSurplusShare = 4;
+constexpr uint32_t kBusyWithin = 256;
 constexpr uint32_t kRefusalsPerReview = 256;
 
 }  // namespace
@@ -38,6 +39,7 @@ void ReceiveQueue::plan(Member& member) {
 void ReceiveQueue::deepen(Member& member) {
   // Only a member that had all it wanted has shown that it wants too little.
   if (member.wanted >= member.ring || member.depth < member.wanted) return;
+  if (member.depth == 1 && messages_since(member) >= kBusyWithin) return;
   member.wanted = std::min(member.ring, member.wanted * kGrowthFactor);
   member.busy = true;
   deepened_ = true;
@@ -61,6 +63,10 @@ void ReceiveQueue::release(Slot& slot) {
   if (member.held-- > member.reserved) ++lanes_[member.lane].room;
   if (member.held == 0) --supplied_count_;
   staged_bytes_ -= slot.sge.length;
+  if (staged_bytes_ < starved_until_) {
+    starved_until_ = 0;
+    unsettle_members();
+  }
   List<Slot, Waiting>::remove(slot);
   if (!slot.loan) return member.staging->release(slot);
   List<Slot, Held>::remove(slot);
@@ -98,9 +104,9 @@ void ReceiveQueue::recycle(Slot& slot) {
     return;
   }
   restock_quietly(member);
-  // A member's last receive is a reason to deepen it, and one too many must not be posted again.
-  const bool steady =
-      member.posted >= (floors_fill_budget() ? 1 : 2) && member.posted <= member.depth;
+  const bool steady = member.posted != 0 && member.posted <= member.depth;
+  const bool may_deepen = member.posted == 1 && member.wanted == 1 && starved_until_ == 0;
+  member.busy_within = may_deepen ? kBusyWithin : 0;
   member.steady_above =
       steady ? std::max(limit_, member_count_ > 1 ? 1 : member.posted) : Member::kUnsteady;
 }
@@ -146,6 +152,7 @@ bool ReceiveQueue::deserves_more(const Member& member) const {
 void ReceiveQueue::note_refusal(Member& member) {
   member.wanted = member.posted;
   plan(member);
+  if (member.busy && member.posted == 1) starved_until_ = staged_bytes_ - staged_bytes_ / 16;
   if (!member.busy || refusals_++ % std::max(kRefusalsPerReview, member_count_) != 0) return;
   // Members above their share give buffers up as messages bring them back.
   for (Member& other : members_) {

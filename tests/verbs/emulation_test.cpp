@@ -103,6 +103,20 @@ TEST(EmulationDepth, TinyBudgetStillServesEveryMember) {
   for (size_t i = 0; i < entries.size(); ++i) rig.receive(entries[i], rig.send(links[i % 8], 8000));
 }
 
+TEST(EmulationDepth, GoesToAHotSenderThatStartedWithOneBuffer) {
+  const ScopedEnv budget("VERBSHIM_SRQ_BUDGET", "256K");
+  Rig rig({.memory = kMiB});
+  auto entries = rig.post_many(63, 1000);
+  const auto links = rig.links(12);
+  const Link hot = rig.link(IBV_QPT_RC, {.rnr_retry = 0});
+  for (const Entry& entry : entries) rig.receive(entry, rig.send(hot, 1000));
+  // Staging is refilled only while the SRQ has entries, and this burst allows no retry.
+  entries = rig.post_many(4, 1000);
+  std::vector<Message> messages(entries.size());
+  for (Message& message : messages) message = rig.start_send(hot, 1000);
+  for (size_t i = 0; i < entries.size(); ++i) rig.receive(entries[i], messages[i]);
+}
+
 class EmulationLending : public testing::Test {
  protected:
   static constexpr uint32_t kLarge = 32 * kKiB;
