@@ -9,7 +9,6 @@
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
-#include <thread>
 
 #include "tests/sim/objects.h"
 
@@ -22,7 +21,7 @@ struct Scheduler {
   std::mutex mutex;
   std::condition_variable changed;
   Timers timers;
-  std::thread* thread = nullptr;
+  std::optional<pthread_t> thread;
   bool stopping = false;
 };
 
@@ -31,7 +30,7 @@ Scheduler& scheduler() {
   static auto* const instance = [] {
     pthread_atfork([] { scheduler().mutex.lock(); }, [] { scheduler().mutex.unlock(); },
                    [] {
-                     scheduler().thread = nullptr;
+                     scheduler().thread.reset();
                      new (&scheduler().changed) std::condition_variable;
                      scheduler().mutex.unlock();
                    });
@@ -42,7 +41,7 @@ Scheduler& scheduler() {
 
 thread_local Host* last_used = nullptr;
 
-void keep_time() {
+void* keep_time(void* /*unused*/) {
   Scheduler& self = scheduler();
   std::unique_lock lock(self.mutex);
   while (!self.stopping) {
@@ -53,6 +52,7 @@ void keep_time() {
     }
     run_due_timers();
   }
+  return nullptr;
 }
 
 void start_thread() {
@@ -60,8 +60,9 @@ void start_thread() {
   sigset_t before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  scheduler().thread = new std::thread(keep_time);
-  pthread_setname_np(scheduler().thread->native_handle(), "sim-timers");
+  pthread_t& thread = scheduler().thread.emplace();
+  if (pthread_create(&thread, nullptr, keep_time, nullptr) != 0) die("cannot start a thread");
+  pthread_setname_np(thread, "sim-timers");
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
 }
 
@@ -70,10 +71,10 @@ void start_thread() {
   Scheduler& self = scheduler();
   std::unique_lock lock(self.mutex);
   self.stopping = true;
-  const std::unique_ptr<std::thread> thread(std::exchange(self.thread, nullptr));
+  const auto thread = std::exchange(self.thread, std::nullopt);
   self.changed.notify_one();
   lock.unlock();
-  if (thread) thread->join();
+  if (thread) pthread_join(*thread, nullptr);
 }
 
 Host* host_at(uint32_t index) {
@@ -158,7 +159,7 @@ void die(const char* why) {
 
 Timers::iterator after(Clock::duration delay, std::function<void()> action) {
   Scheduler& self = scheduler();
-  if (self.thread == nullptr && !self.stopping) start_thread();
+  if (!self.thread && !self.stopping) start_thread();
   const auto timer = self.timers.emplace(Clock::now() + delay, std::move(action));
   if (timer == self.timers.begin()) self.changed.notify_one();
   return timer;

@@ -84,6 +84,7 @@ void use_rd() {
 }
 
 void use_xrc() {
+  const ScopedEnv on_iwarp_too("VERBSHIM_XRC", "always");
   XrcRig rig;
   rig.exchange(0, 100);
   rig.exchange(1, kLarge);
