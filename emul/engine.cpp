@@ -66,20 +66,33 @@ size_t Engine::add_lane(int entries) {
 }
 
 void Engine::attach(CompletionQueue& cq, bool fills) {
-  cq.attach(gate_, fills);
+  const bool now = !fills || !dormant_;
+  if (now) cq.attach(gate_, fills);
   if (!fills) return;
   const Guard guard(gate_.lock);
   auto found = std::ranges::find(filled_, &cq, &Filled::cq);
-  if (found == filled_.end()) found = filled_.insert(found, {&cq, 0});
+  if (found == filled_.end()) found = filled_.insert(found, {.cq = &cq, .users = 0, .deferred = 0});
   ++found->users;
+  if (!now) ++found->deferred;
+  if (!dormant_) attach_deferred();
   if (reactor_ != nullptr && cq.arming() != Arming::none) wake_background();
+}
+
+void Engine::attach_deferred() {
+  dormant_ = false;
+  for (Filled& filled : filled_) {
+    for (; filled.deferred != 0; --filled.deferred) filled.cq->attach(gate_, true);
+  }
 }
 
 void Engine::detach(CompletionQueue& cq, bool fills) {
   if (fills) {
     const Guard guard(gate_.lock);
     const auto found = std::ranges::find(filled_, &cq, &Filled::cq);
+    const bool deferred = found->deferred != 0;
+    if (deferred) --found->deferred;
     if (--found->users == 0) filled_.erase(found);
+    if (deferred) return;
   }
   cq.detach(gate_);
 }

@@ -62,6 +62,9 @@ class Engine : public Watcher {
   // Makes a completion on the lane that absorb() ignores, to use up its arming.
   virtual void spend_arming(Lane& /*lane*/) {}
 
+  // Ends `dormant_`. Under the lock.
+  void attach_deferred();
+
   void await_event();
   void wake_background() { reactor_->wake(*this); }
 
@@ -69,11 +72,14 @@ class Engine : public Watcher {
   Gate& gate_;
   Counters& counters_;
   Reactor* reactor_ = nullptr;
+  // Pollers skip a dormant engine, which only the background thread drives.
+  std::atomic<bool> dormant_{false};
 
  private:
   struct Filled {
     CompletionQueue* cq;
     unsigned users;
+    unsigned deferred;  // Of those, the ones that the CQ does not know of yet.
   };
 
   Time on_wake(Time now) final;

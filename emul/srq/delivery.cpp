@@ -150,6 +150,7 @@ void ReceiveQueue::absorb_unusual(Slot& slot, const ibv_wc& wc, Harvest& harvest
   --member.posted;
   member.steady_above = Member::kUnsteady;
   if (wc.status != IBV_WC_SUCCESS) return absorb_error(slot, wc, harvest);
+  if (dormant_) attach_deferred();
   if (member.posted == 0) deepen(member);
   member.last_message = message_number();
 

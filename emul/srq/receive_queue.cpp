@@ -40,7 +40,10 @@ ReceiveQueue::ReceiveQueue(Host& host, ibv_pd* pd, uint32_t max_wr, uint32_t max
       full_depth_(always_full_depth(host)),
       budget_(budget_of(host.options)),
       loan_sge_(std::clamp<uint32_t>(host.device.limits().max_sge, 1, max_sge)),
-      post_recv_(host.device.ops.post_recv) {}
+      post_recv_(host.device.ops.post_recv) {
+  // A queue pair's own queue gets its messages from the pool, unless a plain datagram comes.
+  dormant_ = shown == nullptr;
+}
 
 ReceiveQueue::~ReceiveQueue() { stop(); }
 

@@ -16,6 +16,8 @@ inline constexpr uint32_t kGrhBytes = 40;
 // public call takes it.
 class ReceiveQueue final : public Engine {
  public:
+  class Run;
+
   // `shown` is the element of the limit event; null for a queue pair's own queue.
   ReceiveQueue(Host& host, ibv_pd* pd, uint32_t max_wr, uint32_t max_sge, ibv_srq* shown);
   ~ReceiveQueue();
