@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Shared by the scripts beside it, which run from the top of the checkout.
 set -euo pipefail
-cd "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/.."
+cd -P "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/.."
 
 step() { printf '\n==> [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"; }
 

@@ -1,6 +1,10 @@
 find_package(GTest REQUIRED)
 include(${PROJECT_SOURCE_DIR}/cmake/guest.cmake)
 
+# One unit per target: parsing the headers takes longer than compiling the tests.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
 add_subdirectory(support)
 add_subdirectory(sim)
 add_subdirectory(verbs)

@@ -4,7 +4,7 @@ add_library(verbshim_sim SHARED
   cm_protocol.cpp control.cpp cq.cpp events.cpp memory.cpp network.cpp posting.cpp provider.cpp
   qp.cpp queries.cpp rdmacm.cpp responder.cpp transport.cpp)
 set_target_properties(verbshim_sim PROPERTIES
-  OUTPUT_NAME rdmacm SOVERSION 1 UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  OUTPUT_NAME rdmacm SOVERSION 1)
 target_link_libraries(verbshim_sim PUBLIC PkgConfig::ibverbs Threads::Threads PRIVATE ${CMAKE_DL_LIBS})
 target_link_options(verbshim_sim PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/versions.map LINKER:-z,relro,-z,now)

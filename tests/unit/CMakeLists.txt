@@ -7,8 +7,6 @@ add_executable(unit_tests cm_peer.cpp fixture.cpp hooking_test.cpp rigs.cpp swar
 target_link_libraries(unit_tests PRIVATE
   verbshim_sim verbshim_test_support GTest::gtest ${CMAKE_DL_LIBS})
 add_dependencies(unit_tests verbshim)
-# GoogleTest's headers are most of each file's build time.
-set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 add_dependencies(sim_tests unit_tests)
 add_dependencies(cross_tests unit_tests)
 

@@ -13,9 +13,6 @@
 namespace verbshim::test {
 namespace {
 
-constexpr uint32_t kKiB = 1024;
-constexpr size_t kMiB = size_t{kKiB} * kKiB;
-
 TEST(EmulationLog, NamesEachEmulatedQueue) {
   const ScopedEnv level("VERBSHIM_LOG", "info");
   const CapturedLog log;

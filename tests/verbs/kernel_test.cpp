@@ -16,8 +16,6 @@
 namespace verbshim::test {
 namespace {
 
-constexpr size_t kMiB = size_t{1} << 20;
-
 using CmId = Handle<rdma_cm_id, rdma_destroy_id>;
 
 // Connects queue pairs of this process through librdmacm, at $TEST_ADDRESS.

@@ -8,6 +8,9 @@
 
 namespace verbshim::test {
 
+constexpr uint32_t kKiB = 1024;
+constexpr size_t kMiB = size_t{kKiB} * kKiB;
+
 // How long a test watches for something that must not happen.
 constexpr int kQuietMs = 60;
 
