@@ -36,12 +36,12 @@ mpi_job_on_emulated_srq() {
   for rank in 0 1 2 3; do expect_log job ",$rank\]<stderr>:${EMULATED_SRQ#^}"; done
 }
 
-# Being offered XRC must not change which domain a program gets when it asks for none.
+# XRC is offered to programs that share a receive queue. It must not become their default.
 libfabric_keeps_its_choice() {
   without_plugin fi_info -p 'verbs;ofi_rxm' | grep domain: >"$LOGS/stock.log"
   fi_info -p 'verbs;ofi_rxm' | grep domain: >"$LOGS/plugin.log"
   expect_equal "the first domain" "$(head -1 "$LOGS/plugin.log")" "$(head -1 "$LOGS/stock.log")"
-  fi_info -p verbs -d rxe0-xrc >"$LOGS/xrc.log"
+  expect_log plugin rxe0-xrc
   pair "$RXE0" "${RXM_PINGPONG[@]}"
 }
 
@@ -50,10 +50,10 @@ check ucx-fails-without-driver-file fails_with 'ibv_create_srq.* failed' \
 check ucx-perftest-tag-bw ucx_perftest_over_rc -t tag_bw
 check ucx-perftest-am-bw ucx_perftest_over_rc -t am_bw -x rc_verbs -d rxe0:1 -D bcopy
 check mpi-over-ucx mpi_job_on_emulated_srq "${OVER_UCX[@]}"
-check mpi-over-rxm-with-xrc-on-offer mpi_job "${OVER_RXM[@]}"
-check libfabric-with-xrc-on-offer libfabric_keeps_its_choice
 
 export FI_OFI_RXM_USE_SRX=1
+check mpi-over-rxm-with-xrc-on-offer mpi_job "${OVER_RXM[@]}"
+check libfabric-with-xrc-on-offer libfabric_keeps_its_choice
 check rxm-pingpong srq_pair "$RXE0" "${RXM_PINGPONG[@]}" -d rxe0
 FI_VERBS_PREFER_XRC=1 check rxm-pingpong-over-xrc xrc_pair "${RXM_PINGPONG[@]}" -d rxe0-xrc
 if [[ -n ${GUEST_FULL:-} ]]; then
