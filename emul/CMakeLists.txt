@@ -22,6 +22,7 @@ add_library(verbshim_emul STATIC
   pool/pool.cpp
   pool/quota.cpp
   pool/receiving.cpp
+  pool/runs.cpp
   pool/send_queue.cpp
   pool/sending.cpp
   pool/upkeep.cpp

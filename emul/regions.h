@@ -61,11 +61,11 @@ class Regions {
                                         region->iova);
   }
 
-  // Empty unless the CPU may write to the region.
-  [[nodiscard]] Window window(uint32_t lkey, uint32_t pd) const {
+  // Empty unless the CPU may touch the region.
+  [[nodiscard]] Window window(uint32_t lkey, uint32_t pd, bool writing = true) const {
     const Region* region = table_.find(lkey);
     if (region == nullptr || region->pd != pd || region->kind != Region::Kind::host ||
-        !region->writable) {
+        (writing && !region->writable)) {
       return {};
     }
     return {.key = lkey, .iova = region->iova, .length = region->length, .base = region->base};

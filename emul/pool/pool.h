@@ -56,7 +56,7 @@ class Pool final : public Engine, private Quota::Holder {
 
   // sending.cpp
   Flow& flow_to(Sender& sender, const Destination& destination, uint32_t number);
-  void enqueue(Flow& flow, Request& request) {
+  [[gnu::always_inline]] void enqueue(Flow& flow, Request& request) {
     request.sequence = flow.peer.next_sequence;
     // RDMA takes no number, unless a message follows it.
     if ((request.traits & Request::kOperation) == 0 ||
@@ -65,8 +65,11 @@ class Pool final : public Engine, private Quota::Holder {
     }
     const bool was_empty = flow.unsent.empty();
     flow.unsent.push_back(request);
-    if (flow.state == Flow::State::open) flow.connection->backlog += request.record.length + 16;
-    if (was_empty || flow.state == Flow::State::open) schedule(flow);
+    // Behind others it is on its way already, unless it makes a frame worth sending.
+    const bool fills_frame = flow.state == Flow::State::open &&
+                             (flow.connection->backlog +=
+                              request.record.length + sizeof(wire::Message)) >= wire::kMostCopied;
+    if (was_empty || fills_frame) schedule(flow);
   }
   // Sends what is worth sending now, and hands out the completions that are due.
   void transmit() {
@@ -114,6 +117,10 @@ class Pool final : public Engine, private Quota::Holder {
   }
   void find_way(Flow& flow);
   void transmit_now(bool with_postponed);
+  static bool must_speak(const Connection& connection) {
+    return connection.must_send || connection.flags != connection.flags_sent ||
+           connection.data_unanswered > 1 || connection.must_return_credit();
+  }
   void pump(Connection& connection, bool with_postponed);
   bool send_granted(Connection& connection);
   void write_acks(Connection& connection, wire::Writer& writer);
@@ -125,6 +132,10 @@ class Pool final : public Engine, private Quota::Holder {
   ibv_wc_status expose(Sender& sender, Request& request);
   void post_operation(Flow& flow);
   void fail_front(Flow& flow, ibv_wc_status status);
+
+  // runs.cpp. Each returns whether it took anything.
+  bool write_run(Flow& flow, wire::Writer& writer);
+  bool deliver_run(Connection& connection, wire::Reader& reader);
 
   // acks.cpp
   bool on_ack(Connection& connection, const wire::Ack& ack);
@@ -138,6 +149,7 @@ class Pool final : public Engine, private Quota::Holder {
 
   // receiving.cpp
   void on_receive(Connection& connection, const ibv_wc& wc);
+  void answer(Connection& connection);
   bool on_message(Connection& connection, const wire::Message& message,
                   std::span<const std::byte> payload);
   bool admits(Binding& binding, const wire::Message& message, uint32_t sequence);

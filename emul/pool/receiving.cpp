@@ -31,6 +31,10 @@ class Pool::Frame {
     has_data = true;
     return pool_.on_message(connection_, message, payload);
   }
+  bool take_run(wire::Reader& reader) {
+    has_data = true;
+    return pool_.deliver_run(connection_, reader);
+  }
   bool on(const wire::Ack& ack) { return pool_.on_ack(connection_, ack); }
   bool on(const wire::Open& open) { return pool_.on_open(connection_, open); }
   bool on(const wire::Grant& grant) { return on_grant(connection_, grant); }
@@ -40,11 +44,20 @@ class Pool::Frame {
   Connection& connection_;
 };
 
+// Usually there is only an ack to send, and that waits for a reply to ride on.
+inline void Pool::answer(Connection& connection) {
+  if (connection.direct || connection.closing() || !connection.ready.empty() ||
+      must_speak(connection)) {
+    busy_.push_back(connection);
+  } else if (!connection.owing.empty()) {
+    postponed_.push_back(connection);
+  }
+}
+
 void Pool::on_receive(Connection& connection, const ibv_wc& wc) {
   if (connection.distrusted) return;
   if (connection.state == Connection::State::accepted) mark_open(connection, Clock::now());
   connection.heard = true;
-  busy_.push_back(connection);
 
   bool sound = wc.opcode == IBV_WC_RECV;
   if (sound && connection.landing_is_next()) {
@@ -77,7 +90,7 @@ void Pool::on_receive(Connection& connection, const ibv_wc& wc) {
     }
   }
   if (sound) [[likely]] {
-    return;
+    return answer(connection);
   }
   connection.distrusted = true;
   if (connection.is_open()) {

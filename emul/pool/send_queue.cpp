@@ -137,6 +137,7 @@ void SendQueue::add_unusual(Request& request, const ibv_send_wr& wr, const Regio
              (!request.is_inline && regions.unreachable(request.sges, request.sge_count))) {
     request.traits |= Request::kLarge;
   }
+  request.is_ordinary = request.traits == 0 && request.sge_count == 1;
 }
 
 ibv_wc_status SendQueue::retire(uint32_t qp_num, Harvest& harvest, bool stops_on_error) {

@@ -23,10 +23,11 @@ struct Request {
   uint32_t sequence = 0;
   uint8_t traits = 0;
   uint8_t sge_count = 0;
-  bool is_inline = false;  // Its one SGE points into the send queue and has no key yet.
-  bool signalled = false;
+  bool is_inline = false;    // Its one SGE points into the send queue and has no key yet.
+  bool is_ordinary = false;  // A small send from one SGE, with no trait, that has never gone out.
   bool transmitted = false;
   bool done = false;
+  bool signalled = false;
   ibv_wr_opcode opcode = IBV_WR_SEND;
   ibv_wc_status status = IBV_WC_SUCCESS;
   uint32_t target = 0;  // XRC: the SRQ.
@@ -49,6 +50,12 @@ class RequestFifo {
     tail_ = &request;
   }
   Request& pop_front() { return *std::exchange(head_, head_->next); }
+  // Moves the requests of `other` up to `last` behind these.
+  void take_from(RequestFifo& other, Request& last) {
+    (head_ == nullptr ? head_ : tail_->next) = std::exchange(other.head_, last.next);
+    last.next = nullptr;
+    tail_ = &last;
+  }
   // Moves all of `earlier` in front of these.
   void prepend(RequestFifo& earlier) {
     if (earlier.empty()) return;
@@ -119,7 +126,8 @@ class SendQueue {
   Request* tail_;
 };
 
-inline Request& SendQueue::add(const ibv_send_wr& wr, const Regions& regions) {
+[[gnu::always_inline]] inline Request& SendQueue::add(const ibv_send_wr& wr,
+                                                      const Regions& regions) {
   Request& request = *std::exchange(tail_, after(tail_));
   ++size_;
   const unsigned flags = wr.send_flags | always_flags_;
@@ -129,6 +137,7 @@ inline Request& SendQueue::add(const ibv_send_wr& wr, const Regions& regions) {
   request.traits = 0;
   request.sge_count = 1;
   request.is_inline = false;
+  request.is_ordinary = true;
   request.signalled = (flags & IBV_SEND_SIGNALED) != 0;
   request.transmitted = false;
   request.done = false;

@@ -92,9 +92,7 @@ void Pool::pump(Connection& connection, bool with_postponed) {
     }
     const bool has_data = !connection.ready.empty() && (granted || wants_data(connection));
     // An empty frame also uses up a receive that stands in front of a granted one.
-    const bool urgent = granted || connection.must_send ||
-                        connection.flags != connection.flags_sent ||
-                        connection.data_unanswered > 1 || connection.must_return_credit();
+    const bool urgent = granted || must_speak(connection);
     if (!has_data && !urgent && !(with_postponed && !connection.owing.empty())) break;
     // The last credit is for a frame that returns some, or both ends could wait for each other.
     const uint32_t credits = connection.credits() - connection.grants.size();
@@ -114,6 +112,8 @@ void Pool::pump(Connection& connection, bool with_postponed) {
     if (!connection.send_frame(writer.size())) {
       return break_connection(connection, "the device refused a send");
     }
+    if (connection.ready.empty() && !granted && !connection.must_send && !connection.closing())
+      break;
   }
   if (connection.owing.empty()) {
     List<Connection, Postponed>::remove(connection);
@@ -189,7 +189,11 @@ bool Pool::write_flows(Connection& connection, wire::Writer& writer) {
 inline bool Pool::write_messages(Flow& flow, wire::Writer& writer, bool& wrote) {
   const bool shared = !flow.connection->direct;
   if (flow.paused || flow.connection->closing()) return true;
-  if (flow.offers > kOffersBeforeRefill) return true;
+  if (shared && !flow.needs_open && !flow.offers_only) [[likely]] {
+    if (write_run(flow, writer)) wrote = true;
+  } else if (flow.offers > kOffersBeforeRefill) {
+    return true;
+  }
   for (Request* request = flow.unsent.front(); request != nullptr; request = flow.unsent.front()) {
     if (request->traits != 0 || !shared || flow.offers_only) [[unlikely]] {
       request = next_message(flow);
@@ -204,10 +208,12 @@ inline bool Pool::write_messages(Flow& flow, wire::Writer& writer, bool& wrote) 
     }
     if (bytes != 0 && !copy_payload(flow.sender, *request, writer.next() + sizeof(record)))
         [[unlikely]] {
+      request->is_ordinary = false;
       request->traits |= Request::kFailed;
       request->status = IBV_WC_LOC_PROT_ERR;
       continue;
     }
+    request->is_ordinary = false;
     record.channel = flow.channel;
     writer.write(record);
     writer.skip(bytes);

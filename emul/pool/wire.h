@@ -6,6 +6,7 @@
 #include <cstring>
 #include <optional>
 #include <span>
+#include <utility>
 
 // What pools say to each other; docs/wire-format.md describes it. Nothing here trusts its input.
 namespace verbshim::wire {
@@ -108,6 +109,10 @@ struct Message {
   uint32_t qkey;
   uint32_t immediate;  // In network order, as the program gave it.
 
+  // Whether this differs from `other` only in its length and payload.
+  [[nodiscard]] bool follows(const Message& other) const {
+    return memcmp(this, &other, offsetof(Message, length)) == 0 && qkey == other.qkey;
+  }
   [[nodiscard]] uint32_t payload_bytes() const {
     return kind == Kind::message && (flags & kWritten) == 0 ? length : 0;
   }
@@ -161,11 +166,21 @@ class Reader {
   [[nodiscard]] bool done() const { return next_ == end_; }
   [[nodiscard]] Kind peek() const { return static_cast<Kind>(*next_); }
 
+  [[nodiscard]] size_t left() const { return end_ - next_; }
+  // The caller has checked what is left. Returns where the bytes began.
+  const std::byte* skip(size_t bytes) { return std::exchange(next_, next_ + bytes); }
+
   template <typename Record>
-  bool read(Record& record) {
+  bool look(Record& record) const {
     if (left() < sizeof(record)) return false;
     memcpy(&record, next_, sizeof(record));
-    next_ += sizeof(record);
+    return true;
+  }
+
+  template <typename Record>
+  bool read(Record& record) {
+    if (!look(record)) return false;
+    skip(sizeof(record));
     return true;
   }
 
@@ -179,20 +194,22 @@ class Reader {
   }
 
  private:
-  [[nodiscard]] size_t left() const { return end_ - next_; }
-
   const std::byte* next_;
   const std::byte* end_;
 };
 
 // Calls visitor.on(record), or on(message, payload), for each record. Returns false at the first
-// that is malformed or that the visitor refuses.
+// that is malformed or that the visitor refuses. A visitor with take_run() may read messages
+// itself.
 template <typename Visitor>
 bool for_each_record(Reader reader, Visitor& visitor) {
   const auto visit = [&](auto record) { return reader.read(record) && visitor.on(record); };
   while (!reader.done()) {
     const Kind kind = reader.peek();
-    if (kind == Kind::message || kind == Kind::offer) [[likely]] {
+    if constexpr (requires { visitor.take_run(reader); }) {
+      if (kind == Kind::message && visitor.take_run(reader)) continue;
+    }
+    if (kind == Kind::message || kind == Kind::offer) {
       Message message{};
       std::span<const std::byte> payload;
       if (!reader.read(message, payload) || !visitor.on(message, payload)) return false;

@@ -155,7 +155,7 @@ inline Flow* RdQp::find_flow(const ibv_ah* ah, uint32_t qp_num) {
   return &pool_->flow_to(*this, *destination, qp_num);
 }
 
-inline void RdQp::enqueue(Flow& flow, const ibv_send_wr& wr, uint32_t qkey) {
+[[gnu::always_inline]] inline void RdQp::enqueue(Flow& flow, const ibv_send_wr& wr, uint32_t qkey) {
   Request& request = Sender::queue.add(wr, host_.regions);
   request.record.qkey = (qkey & kOwnQkey) != 0 ? attr_.qkey : qkey;
   if (state_.load(std::memory_order_relaxed) == IBV_QPS_ERR) [[unlikely]] {
