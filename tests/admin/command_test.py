@@ -30,7 +30,9 @@ def verbshim(*words: str | Path, **variables: str) -> Result:
 
 
 def options_of(subcommand: str) -> set[str]:
-    return set(re.findall(r"^  (?:-.,)?(--[a-z-]+)", verbshim(subcommand, "-h").stdout, re.MULTILINE))
+    return set(
+        re.findall(r"^  (?:-.,)?(--[a-z-]+)", verbshim(subcommand, "-h").stdout, re.MULTILINE)
+    )
 
 
 def complete(*words: str) -> set[str]:
@@ -95,13 +97,17 @@ class Reports(InFolder):
             report = json.loads(result.stdout)
             self.assertEqual((result.returncode, report["devices"]), (3, []))
             self.assertRegex(report["problems"][0]["problem"], "RDMA device|no device absent")
-            self.assertIn(report["problems"][0]["remedy"], verbshim(subcommand, "-d", "absent").stdout)
+            self.assertIn(
+                report["problems"][0]["remedy"], verbshim(subcommand, "-d", "absent").stdout
+            )
 
     def test_status_shows_where_each_value_came_from(self) -> None:
         file = self.folder / "a.conf"
         file.write_text("srq = off\nsrq_budget = lots\n[program app]\nrd = prefer\n")
         words = ("status", "--json", "-d", "absent", "--program", "app")
-        report = json.loads(verbshim(*words, VERBSHIM_CONFIG=str(file), VERBSHIM_SRQ="ALWAYS").stdout)
+        report = json.loads(
+            verbshim(*words, VERBSHIM_CONFIG=str(file), VERBSHIM_SRQ="ALWAYS").stdout
+        )
         self.assertEqual(report["settings"]["rd"], {"value": "prefer", "origin": f"{file}:4"})
         self.assertEqual(report["settings"]["srq"], {"value": "always", "origin": "VERBSHIM_SRQ"})
         self.assertEqual(report["settings"]["xrc"], {"value": "auto", "origin": "default"})
