@@ -171,11 +171,13 @@ TEST_F(Process, ChildrenDoNotDisturbTheParent) {
   for (int round = 0; round < scaled(20); ++round) {
     rig.exchange(connection);
     EXPECT_EQ(in_child([] {}), 0);
+#ifndef __SANITIZE_THREAD__  // It cannot start a thread in the child of a threaded process.
     EXPECT_EQ(in_child([] {
                 SrqRig own;
                 own.exchange(own.connect());
               }),
               0);
+#endif
     rig.post();
     ASSERT_EQ(ibv_req_notify_cq(rig.to.cq.get(), 0), 0);
     rig.send(connection);

@@ -78,14 +78,15 @@ def read_dump(dump: Path, plugin: str, device: str) -> Window:
 def measure(build: Path, rows: list[str]) -> dict[str, Window]:
     paths = json.loads((build / "tests/bench/instructions/paths.json").read_text())
     plugin, device = (os.path.realpath(paths[name]) for name in ("plugin", "device"))
-    environment = {"PATH": os.environ["PATH"], "VERBSHIM_CONFIG": os.devnull}
+    # The default budget follows the limit on locked memory, which differs between machines.
+    settings = {"VERBSHIM_CONFIG": os.devnull, "VERBSHIM_SRQ_BUDGET": "2M"}
     windows: dict[str, list[Window]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         options = ["--instr-atstart=no", "--collect-atstart=no", "--compress-strings=no"]
         options += ["--compress-pos=no", f"--callgrind-out-file={folder}/dump"]
         subprocess.run(
             ["valgrind", "-q", "--tool=callgrind", *options, paths["load"], *rows],
-            env={**environment, "LD_PRELOAD": f"{device}:{plugin}"},
+            env={**settings, "PATH": os.environ["PATH"], "LD_PRELOAD": f"{device}:{plugin}"},
             check=True,
         )
         for dump in sorted(Path(folder).glob("dump.*"), key=lambda path: int(path.suffix[1:])):
@@ -106,7 +107,9 @@ def print_profile(window: Window) -> None:
     for (path, number), cost in sorted(window.lines.items()):
         if cost >= window.units / 10:
             where = f"{Path(path).name}:{number}"
-            print(f"{cost / window.units:9.1f}  {where:28} {linecache.getline(path, number).strip()}")
+            print(
+                f"{cost / window.units:9.1f}  {where:28} {linecache.getline(path, number).strip()}"
+            )
     print()
 
 
