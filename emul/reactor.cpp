@@ -32,10 +32,15 @@ Time call(Watcher& watcher) {
 
 Reactor& Reactor::instance() {
   // Never destroyed: the thread may be running while the process exits.
-  static Reactor* current = nullptr;
+  struct Instance {
+    const Instance* parents;  // Or a leak checker would report it in a forked child.
+    Reactor reactor;
+  };
+  static Instance* current = nullptr;
   const Guard guard(process_lock());
-  if (current == nullptr || current->inherited()) current = new Reactor;
-  return *current;
+  if (current == nullptr || current->reactor.inherited())
+    current = new Instance{current, Reactor()};
+  return current->reactor;
 }
 
 Reactor::Reactor() : generation_(fork_generation()) {}

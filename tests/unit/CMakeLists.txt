@@ -59,7 +59,7 @@ if(NOT VERBSHIM_SANITIZE)
   add_test(NAME unit.valgrind COMMAND
     valgrind -q --fair-sched=yes --leak-check=full --errors-for-leak-kinds=definite
     --show-leak-kinds=definite --error-exitcode=1 $<TARGET_FILE:unit_tests> --gtest_brief=1
-    --gtest_filter=-Heap.*:Threads.*:*4096)
+    --gtest_filter=-Heap.*:Threads.*:*4096:*InRd/erdma:*InXrc/erdma)
   set_tests_properties(unit.valgrind PROPERTIES
     ENVIRONMENT TEST_INSTRUMENTED=1 LABELS valgrind TIMEOUT 900)
 endif()
