@@ -49,6 +49,7 @@ void Engine::start() {
   if (reactor_ == nullptr) {
     Reactor& reactor = Reactor::instance();
     reactor.add(*this);
+    const Guard engine_guard(gate_.lock);
     reactor_ = &reactor;
   }
   reactor_->watch(*this, channel->fd);

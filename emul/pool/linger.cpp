@@ -15,7 +15,8 @@ constexpr auto kLookEvery = 1ms;
 
 // The open pools of the process. A pool is not destroyed while exit() waits for it.
 struct OpenPools {
-  std::timed_mutex mutex;  // Taken before any pool's lock.
+  const OpenPools* parents;  // Or a leak checker would report it in a forked child.
+  std::timed_mutex mutex;    // Taken before any pool's lock.
   std::vector<Pool*> pools;
   unsigned generation = fork_generation();
 };
@@ -24,7 +25,9 @@ OpenPools& open_pools() {
   // Never destroyed, and a forked child starts afresh.
   static OpenPools* current = nullptr;
   const Guard guard(process_lock());
-  if (current == nullptr || current->generation != fork_generation()) current = new OpenPools;
+  if (current == nullptr || current->generation != fork_generation()) {
+    current = new OpenPools{current, {}, {}};
+  }
   return *current;
 }
 
