@@ -100,11 +100,13 @@ bool End::agree(bool opinion) {
 void End::drive(Link& link, auto done) {
   constexpr unsigned kPollsPerLook = 1024;
   double deadline = 0;
-  for (uint64_t idle = 0; !done();) {
-    idle = link.poll() ? 0 : idle + 1;
-    if (idle == 0 || idle % kPollsPerLook != 0) continue;
+  uint64_t arrivals = 0;
+  for (uint64_t polls = 1; !done(); ++polls) {
+    link.poll();
+    if (polls % kPollsPerLook != 0) continue;
     if (board_.failed) throw OtherEndFailed();
-    if (idle == kPollsPerLook) deadline = monotonic_seconds() + kStallSeconds;
+    const bool moved = std::exchange(arrivals, link.received()) != link.received();
+    if (moved || polls == kPollsPerLook) deadline = monotonic_seconds() + kStallSeconds;
     if (monotonic_seconds() > deadline) throw std::runtime_error("nothing moves");
   }
 }

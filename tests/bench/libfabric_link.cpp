@@ -94,9 +94,9 @@ class LibfabricLink final : public Link {
     require(inserted == 0 ? -FI_EINVAL : inserted, "fi_av_insert");
   }
 
-  bool poll() override {
+  void poll() override {
     const ssize_t count = fi_cq_read(cq_.get(), batch_.data(), batch_.size());
-    if (count == -FI_EAGAIN) return false;
+    if (count == -FI_EAGAIN) return;
     require(count, "fi_cq_read");
     for (const fi_cq_msg_entry& entry : std::span(batch_.data(), count)) {
       if (auto* buffer = static_cast<uint8_t*>(entry.op_context)) {
@@ -106,7 +106,6 @@ class LibfabricLink final : public Link {
         note_sent();
       }
     }
-    return true;
   }
 
  private:

@@ -34,8 +34,8 @@ class Link {
   // A connection is offered, then accepted with the peer's card. They are numbered from 0.
   virtual Card offer() = 0;
   virtual void accept(unsigned connection, const Card& peer) = 0;
-  // Takes completions and posts each receive again. False if there were none.
-  virtual bool poll() = 0;
+  // Takes completions and posts each receive again.
+  virtual void poll() = 0;
 
   // The length of messages from now on. Arrivals are always checked for it, and with `verify` for
   // every byte too.

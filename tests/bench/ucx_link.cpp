@@ -77,8 +77,8 @@ class UcxLink final : public Link {
   }
 
   // Messages match in order, so only the oldest request of each kind is tested.
-  bool poll() override {
-    const bool progressed = ucp_worker_progress(worker_.get()) != 0;
+  void poll() override {
+    ucp_worker_progress(worker_.get());
     for (ucp_tag_recv_info_t info;;) {
       const size_t slot = received() % receives_.size();
       if (!is_over(ucp_tag_recv_request_test(receives_[slot], &info))) break;
@@ -92,7 +92,6 @@ class UcxLink final : public Link {
       if (request != nullptr) ucp_request_free(request);
       note_sent();
     }
-    return progressed;
   }
 
  private:

@@ -106,16 +106,14 @@ class VerbsLink final : public Link {
     if (target_) to_ready(receivers_.at(connection).get(), place.sender, path_);
   }
 
-  bool poll() override {
-    const std::span<const ibv_wc> arrivals = take(receive_cq_);
-    for (const ibv_wc& wc : arrivals) {
+  void poll() override {
+    for (const ibv_wc& wc : take(receive_cq_)) {
       Slot& slot = slots_[wc.wr_id];
       note_arrival({reinterpret_cast<uint8_t*>(slot.sge.addr) + header_, wc.byte_len - header_});
       post_receive(wc.wr_id);
     }
     const size_t done = is_sending() ? take(send_cq_.get()).size() : 0;
     for (size_t i = 0; i < done; ++i) note_sent();
-    return arrivals.size() + done != 0;
   }
 
  private:

@@ -14,6 +14,7 @@ OTHERS = ("rc", "rc/control", "rd", "xrc", *PEERS)
 PEER_COUNTS = (1, 4, 16, 64, 80)
 FOOTPRINT_LINKS = ("rc", "native", "staged", "rd", "xrc", "rxm")
 FOOTPRINT_BUFFER = 2 * KIB
+SET_UP_SECONDS = 240
 
 # Soft-RoCE needs these with or without the plugin: UCX's UD hangs, and rxm's CQ is too large.
 PEER_SETTINGS = {
@@ -103,7 +104,8 @@ def command(program: Path, experiment: Experiment, cells: set[Cell], effort: Eff
     total_ms = effort.case_ms * len(links) * len(works)
     # Under loss a slice must be long beside a retransmission time-out.
     slice_ms = effort.slice_ms * (10 if experiment.lossy else 1)
-    words = [str(program), *links, *works]
+    limit = 2 * total_ms // 1000 + SET_UP_SECONDS
+    words = ["timeout", "--verbose", str(limit), str(program), *links, *works]
     words += [f"--rounds={effort.runs}", f"--total={total_ms}", f"--slice={slice_ms}"]
     for name in ("capacity", "window", "receives", "connections"):
         words.append(f"--{name}={getattr(experiment, name)}")
