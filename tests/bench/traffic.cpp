@@ -176,13 +176,19 @@ double pinned_bytes() {
   return kib * 1024;
 }
 
+// The kernel names the thread that made a queue pair, which for the pool is the plugin's own.
 double kernel_queue_pairs() {
-  const std::string command = "rdma resource show qp pid " + std::to_string(getpid());
-  FILE* listing = check(popen(command.c_str(), "r"), "popen");
-  double lines = 0;
-  for (int letter; (letter = std::fgetc(listing)) != EOF;) lines += letter == '\n' ? 1 : 0;
-  if (pclose(listing) != 0) throw std::runtime_error(command + " failed");
-  return lines;
+  FILE* listing = check(popen("rdma resource show qp", "r"), "popen");
+  double count = 0;
+  std::string previous;
+  for (std::array<char, 64> word{}; std::fscanf(listing, "%63s", word.data()) == 1;) {
+    const std::string thread = std::string("/proc/self/task/") + word.data();
+    if (previous == "pid" && access(thread.c_str(), F_OK) == 0) ++count;
+    previous = word.data();
+  }
+  if (pclose(listing) != 0) throw std::runtime_error("rdma resource show failed");
+  if (count == 0) throw std::runtime_error("the kernel lists no queue pair of this process");
+  return count;
 }
 
 // The near end is one link. At the far end each peer is a link with a device context of its own.
