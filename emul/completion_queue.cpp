@@ -301,7 +301,7 @@ int CompletionQueue::resize(int entries) {
   const Guard guard(lock_);
   if (entries < 0 || static_cast<size_t>(entries) < queued_) return EINVAL;
   if (const int error = host_.device.ops.resize_cq(cq_, entries)) return error;
-  std::ranges::rotate(ring_, ring_.begin() + static_cast<ptrdiff_t>(head_));
+  std::rotate(ring_.begin(), ring_.begin() + static_cast<ptrdiff_t>(head_), ring_.end());
   head_ = 0;
   ring_.resize(std::max<size_t>(queued_, cq_->cqe + 1));
   return 0;

@@ -137,6 +137,7 @@ class EmulationLending : public testing::Test {
 TEST_F(EmulationLending, KeepsTheOrderForALoneMember) {
   const Link link = rig.link();
   std::vector<Entry> entries;
+  entries.reserve(12);
   for (int i = 0; i < 12; ++i) entries.push_back(rig.post(i % 3 == 0 ? 100 : kLarge));
   for (const Entry& entry : entries) rig.receive(entry, rig.send(link, entry.sge.length));
 }

@@ -384,7 +384,8 @@ TEST(SrqAsyncFd, WakesAReaderThatBlockedBeforeTheFirstSrq) {
               events[1].element.qp == qp.get());
 }
 
-TEST(SrqAsyncFd, BlockedReaderCanBeCancelled) {
+// In the guest only: AddressSanitizer trips over its own stack marks when a thread is cancelled.
+TEST(KernelAsyncFd, BlockedReaderCanBeCancelled) {
   Rig rig;
   const Link link = rig.link();
   const auto read_one = [](void* context) -> void* {
