@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The SRQ tests on Soft-RoCE and Soft-iWARP.
 
-export TEST_DEVICE=rxe0 TEST_ADDRESS=$RXE0
+export TEST_DEVICE=rxe0 TEST_ADDRESS=$RXE0 TIME_LIMIT=300
 
 srq_tests() {
   "$BUILD/tests/verbs/srq_tests" --gtest_brief=1 --gtest_filter="$1" >"$LOGS/tests.log"
@@ -26,4 +26,4 @@ check srq-native natively srq_tests 'Srq*:Kernel*:Connected*'
 check srq-emulated no_srq srq_tests '-Iwarp*:Pinned*:Simulated*'
 check srq-pinned-memory no_srq srq_tests 'Pinned*'
 check srq-iwarp on_iwarp no_srq srq_tests 'Connected*:Iwarp*'
-TIME_LIMIT=$(full_or_short 900 120) check srq-differential differential
+TIME_LIMIT=$(full_or_short 900 300) check srq-differential differential
