@@ -6,7 +6,7 @@
 
 namespace verbshim {
 
-QueuePair::QueuePair(Host& host, const ibv_qp_init_attr_ex& attr) : host_(host) {
+QueuePair::QueuePair(Host& host, const ibv_qp_init_attr_ex& attr) : host_(host), proxy_{} {
   memset(proxy_.room, 0, sizeof(proxy_.room));
   proxy_.owner = this;
   ibv_qp& qp = proxy_.qp;

@@ -71,7 +71,7 @@ class QueuePair {
   void describe(ibv_qp_init_attr& init) const;
 
   Host& host_;
-  QpProxy proxy_{};
+  QpProxy proxy_;
 };
 
 }  // namespace verbshim

@@ -69,6 +69,14 @@ SendQueue::SendQueue(const Device& device, CompletionQueue& cq, ibv_qp_cap& cap,
   }
 }
 
+int SendQueue::check(std::span<const Work> batch) const {
+  if (batch.size() > room()) return ENOMEM;
+  for (const Work& work : batch) {
+    if (const int error = check(work.wr)) return error;
+  }
+  return 0;
+}
+
 int SendQueue::check_unusual(const ibv_send_wr& wr) const {
   const bool is_inline = (wr.send_flags & IBV_SEND_INLINE) != 0;
   switch (wr.opcode) {

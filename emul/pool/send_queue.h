@@ -4,6 +4,7 @@
 
 #include "emul/completion_queue.h"
 #include "emul/pool/wire.h"
+#include "emul/queue_pair.h"
 
 namespace verbshim {
 
@@ -92,6 +93,8 @@ class SendQueue {
     return (wr.send_flags & IBV_SEND_INLINE) != 0 || wr.opcode != IBV_WR_SEND ? check_unusual(wr)
                                                                               : 0;
   }
+  // The same for a batch, which must fit whole.
+  [[nodiscard]] int check(std::span<const Work> batch) const;
   // Adds a checked request, for which there is room.
   Request& add(const ibv_send_wr& wr, const Regions& regions);
 

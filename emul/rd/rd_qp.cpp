@@ -189,9 +189,8 @@ int RdQp::post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr) try {
 int RdQp::post_all(std::span<const Work> batch) try {
   const Guard guard(pool_->lock());
   if (!can_send()) return EINVAL;
-  if (batch.size() > Sender::queue.room()) return ENOMEM;
+  if (const int error = Sender::queue.check(batch)) return error;
   for (const Work& work : batch) {
-    if (const int error = Sender::queue.check(work.wr)) return error;
     if (find_flow(work.ah, work.qp_num) == nullptr) return EINVAL;
   }
   for (const Work& work : batch) enqueue(*find_flow(work.ah, work.qp_num), work.wr, work.qkey);

@@ -131,9 +131,13 @@ Rendezvous::~Rendezvous() {
   close_in_children(file_, false);
 }
 
-void Rendezvous::lock(short type, off_t offset) const {
+bool Rendezvous::set_lock(short type, off_t offset) const {
   flock range{.l_type = type, .l_whence = SEEK_SET, .l_start = offset, .l_len = 1, .l_pid = 0};
-  if (fcntl(file_.get(), F_OFD_SETLK, &range) == 0 || type == F_UNLCK) return;
+  return fcntl(file_.get(), F_OFD_SETLK, &range) == 0;
+}
+
+void Rendezvous::lock(off_t offset) const {
+  if (set_lock(F_RDLCK, offset)) return;
   const int error = errno;
   log(LogLevel::error, "cannot take a read lock on the XRC domain's file: %s", strerror(error));
   fail(error == EAGAIN ? EBUSY : error);
@@ -178,7 +182,7 @@ void Rendezvous::advertise() {
   while (!bind_somewhere()) {
     if (errno != EADDRINUSE) fail(errno);
   }
-  lock(F_RDLCK, own);
+  lock(own);
   own_ = own;
   socket_ = std::move(socket);
   close_in_children(socket_, true);
@@ -187,17 +191,17 @@ void Rendezvous::advertise() {
 // The lock goes first: while it stands, the socket's name is the member's.
 void Rendezvous::withdraw() {
   if (!socket_) return;
-  lock(F_UNLCK, own_);
+  set_lock(F_UNLCK, own_);
   close_in_children(socket_, false);
   socket_ = {};
 }
 
 // A read-only file takes no exclusive lock, so each founder shows its intent and then looks.
 bool Rendezvous::try_to_found() {
-  lock(F_RDLCK, gate_);
+  lock(gate_);
   const bool alone = !locked_in(gate_, gate_ + kMembers);
   if (alone) advertise();
-  lock(F_UNLCK, gate_);
+  set_lock(F_UNLCK, gate_);
   return alone;
 }
 

@@ -31,7 +31,8 @@ class Rendezvous {
   void serve(const DomainFds& domain);
 
  private:
-  void lock(short type, off_t offset) const;
+  bool set_lock(short type, off_t offset) const;
+  void lock(off_t offset) const;
   [[nodiscard]] std::optional<off_t> locked_in(off_t first, off_t last) const;
   [[nodiscard]] std::optional<off_t> some_member() const;
   void advertise();

@@ -107,10 +107,7 @@ int XrcSenderQp::post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr) try {
 int XrcSenderQp::post_all(std::span<const Work> batch) try {
   const Guard guard(pool_->lock());
   if (!can_send()) return EINVAL;
-  if (batch.size() > queue.room()) return ENOMEM;
-  for (const Work& work : batch) {
-    if (const int error = queue.check(work.wr)) return error;
-  }
+  if (const int error = queue.check(batch)) return error;
   for (const Work& work : batch) add(work.wr);
   release();
   pool_->transmit();
