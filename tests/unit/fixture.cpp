@@ -53,6 +53,14 @@ void PersonalityTest::SetUp() {
   sim::reset(2, GetParam());
 }
 
+bool is_in_the_device(const void* code) {
+  Dl_info found{};
+  Dl_info device{};
+  dladdr(code, &found);
+  dladdr(reinterpret_cast<void*>(sim::totals), &device);
+  return found.dli_fbase == device.dli_fbase;
+}
+
 int plugin_threads() {
   int count = 0;
   for (const auto& task : directory_iterator("/proc/self/task")) {

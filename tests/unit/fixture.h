@@ -34,6 +34,7 @@ class PersonalityTest : public PluginTest, public testing::WithParamInterface<si
   INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(sim::personalities), \
                            testing::PrintToStringParamName())
 
+bool is_in_the_device(const void* code);
 int plugin_threads();
 std::string log_of(const std::function<void()>& action);
 // The errno of the verb that failed in `action`, or 0.

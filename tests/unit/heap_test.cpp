@@ -11,12 +11,14 @@
 
 namespace {
 
+std::atomic<bool> watching;
 std::atomic<int64_t> allocations;
 std::atomic<int64_t> live_bytes;
 
-void* counted(void* block) {
+void* counted(void* block, const void* caller) {
   if (block == nullptr) throw std::bad_alloc();
-  ++allocations;
+  // The simulated device's queues grow whenever they are longer than ever before.
+  if (watching && !verbshim::test::is_in_the_device(caller)) ++allocations;
   live_bytes += static_cast<int64_t>(malloc_usable_size(block));
   return block;
 }
@@ -28,8 +30,10 @@ void release(void* block) {
 
 }  // namespace
 
-void* operator new(size_t size) { return counted(std::malloc(size)); }
-void* operator new(size_t size, std::align_val_t to) { return counted(memalign(size_t(to), size)); }
+void* operator new(size_t size) { return counted(std::malloc(size), __builtin_return_address(0)); }
+void* operator new(size_t size, std::align_val_t to) {
+  return counted(memalign(size_t(to), size), __builtin_return_address(0));
+}
 void operator delete(void* block) noexcept { release(block); }
 void operator delete(void* block, size_t /*size*/) noexcept { release(block); }
 void operator delete(void* block, std::align_val_t /*to*/) noexcept { release(block); }
@@ -40,15 +44,21 @@ void operator delete(void* block, size_t /*size*/, std::align_val_t /*to*/) noex
 namespace verbshim::test {
 namespace {
 
-// The simulated device's own queues also grow while they warm up.
 int64_t allocations_once_warm(const std::function<void()>& traffic) {
   for (int round = 0; round < 300; ++round) traffic();
-  const int64_t before = allocations;
+  allocations = 0;
+  watching = true;
   for (int round = 0; round < 300; ++round) traffic();
-  return allocations - before;
+  watching = false;
+  return allocations;
 }
 
 using Heap = PluginTest;
+
+TEST_F(Heap, PluginsAllocationsAreSeen) {
+  const Device device;
+  EXPECT_GT(allocations_once_warm([&] { (void)device.make_srq(1); }), 0);
+}
 
 TEST_F(Heap, SteadySrqTrafficAllocatesNothing) {
   SrqRig rig;

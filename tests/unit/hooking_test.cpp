@@ -1,7 +1,5 @@
 // What the hooks change in a context, and one transfer through each engine.
 
-#include <dlfcn.h>
-
 #include "tests/unit/fixture.h"
 #include "tests/unit/swarm.h"
 
@@ -10,11 +8,7 @@ namespace {
 
 template <class Function>
 bool is_the_vendors(Function* function) {
-  Dl_info found{};
-  Dl_info vendor{};
-  dladdr(reinterpret_cast<void*>(function), &found);
-  dladdr(reinterpret_cast<void*>(sim::totals), &vendor);
-  return found.dli_fbase == vendor.dli_fbase;
+  return is_in_the_device(reinterpret_cast<void*>(function));
 }
 
 bool has_plain_data_path(const Device& device) {
