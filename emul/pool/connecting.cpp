@@ -128,7 +128,6 @@ void Pool::on_fault(Connection& connection, const char* what, Time now) {
 void Pool::send_request(Connection& connection, Time now) {
   const Flow& flow = *connection.founder;
   const Sender& sender = flow.sender;
-  if (link_is_down(connection.id)) fail(ENETDOWN);
   equip(connection, connection.direct ? sender.pd : pd_.get(), sender.queue.max_sge());
   const Clock::duration patience =
       std::min(std::max(kLeastPatience, 4 * handshake_time_) * (1 << flow.silences), kMostPatience);

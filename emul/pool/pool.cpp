@@ -14,7 +14,6 @@ namespace {
 constexpr int kMostBatchesInAPass = 64;
 constexpr int kMostCmEventsInATurn = 64;
 constexpr uint32_t kFirstLaneConnections = 64;
-constexpr uint32_t kMostParked = 1024;
 // An ack waits this many polls for a reply to ride on. Many programs poll a queue dry first.
 constexpr int kPollsBeforeAck = 8;
 
@@ -66,7 +65,6 @@ void Pool::open() {
     lanes_.front().room -= kMostPlainSends;
     plain_cq_ = lanes_.front().cq.get();
   }
-  parked_.reserve(std::min(host_.options.pool_size, kMostParked));
   CmChannel channel;
   reactor_->watch(*this, channel.fd());
   listeners_.emplace(host_.device, cm_.emplace(std::move(channel)));
@@ -169,7 +167,6 @@ Time Pool::housekeep(Time now) {
       if (connections_[i]) watch_connection(*connections_[i], now);
     }
     for (Flow& flow : flows_) watch_flow(flow, now);
-    release_parked(now);
     grant_places(now);
     transmit();
   } catch (const std::exception&) {

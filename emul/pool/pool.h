@@ -209,8 +209,6 @@ class Pool final : public Engine, private Quota::Holder {
   void watch_connection(Connection& connection, Time now);
   void watch_open(Connection& connection, Time now);
   void watch_flow(Flow& flow, Time now);
-  [[nodiscard]] bool link_is_down(const CmId& id) const;
-  void release_parked(Time now);
   void take_apart(Connection& connection);
   void take_apart_if(const std::function<bool(const Connection&)>& doomed);
 
@@ -232,7 +230,6 @@ class Pool final : public Engine, private Quota::Holder {
   ibv_cq* plain_cq_ = nullptr;
   std::optional<CmChannel> cm_;
   std::optional<Listeners> listeners_;
-  std::vector<CmId> parked_;  // Of connections that ended while their link was down.
   std::vector<std::unique_ptr<Connection>> connections_;  // With gaps; a wr_id holds the index.
   std::unordered_map<uint64_t, Receiver*> receivers_;     // By service and number.
   List<Sender, Registered> senders_;

@@ -138,20 +138,6 @@ void Pool::watch_flow(Flow& flow, Time now) {
   flow.peer.flow.reset();
 }
 
-// Connecting and disconnecting wait for the link. Neither could succeed, and on Soft-RoCE one
-// management packet that cannot leave stops the device's connection manager for good.
-bool Pool::link_is_down(const CmId& id) const {
-  ibv_port_attr port{};
-  return !host_.device.is_iwarp() &&
-         ibv_query_port(host_.device.context(), id.get()->port_num, &port) == 0 &&
-         port.state == IBV_PORT_DOWN;
-}
-
-void Pool::release_parked(Time now) {
-  std::erase_if(parked_, [&](const CmId& id) { return !link_is_down(id); });
-  if (!parked_.empty()) due_at(now + kLongestLook);
-}
-
 // Never called inside a poll.
 void Pool::take_apart(Connection& connection) {
   connection.state = State::broken;
@@ -164,9 +150,6 @@ void Pool::take_apart(Connection& connection) {
     } else if (connection.target != nullptr && connection.flushed && !connection.failed) {
       // A device that refuses RDMA fails the queue pair, and no completion says why.
       connection.target->note_violation(connection.hello.via);
-    }
-    if (parked_.size() < parked_.capacity() && link_is_down(connection.id)) {
-      parked_.emplace_back(std::move(connection.id)).set_owner(nullptr);
     }
     connection.id = {};
     connection.destroy_qp();
