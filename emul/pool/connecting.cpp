@@ -114,6 +114,10 @@ void Pool::on_cm_event(const CmEvent& event, Time now) {
         return break_connection(*connection, nullptr);
     }
   } catch (const std::exception& error) {
+    // Soft-iWARP makes its TCP connection inside the call, and so has no event for this.
+    if (attempting && host_.device.is_iwarp() && errno_of(error) == ECONNREFUSED) {
+      return on_absent(abandon_attempt(*connection), false);
+    }
     on_fault(*connection, error.what(), now);
   }
 }

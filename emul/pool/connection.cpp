@@ -130,6 +130,12 @@ bool Connection::post_landing(Loan& target_sges, uint16_t& landing_position) {
                  .next = nullptr,
                  .sg_list = target_sges.sges.data(),
                  .num_sge = static_cast<int>(target_sges.receive.sge_count)};
+  // Soft-iWARP refuses an empty list. A peer that fills this byte spoils only its own frame.
+  ibv_sge spare{reinterpret_cast<uintptr_t>(frame(depth)), 1, frames_->lkey()};
+  if (wr.num_sge == 0) {
+    wr.sg_list = &spare;
+    wr.num_sge = 1;
+  }
   ibv_recv_wr* bad = nullptr;
   if (device_.ops.post_recv(qp(), &wr, &bad) != 0) return false;
   landing_position = posted_++;

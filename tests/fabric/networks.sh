@@ -6,22 +6,25 @@
 
 on_cable() {
   two_devices
-  TEST_DEVICE=rxa TEST_PEER_DEVICE=rxb LINKS='va vb' SWITCH_LINK=switch_cable "$@"
-}
-
-switch_cable() {
-  ip link set va "$1"
-  # Taking an interface down forgets its neighbours.
-  [[ $1 == down ]] || ip neigh replace "$RXB" dev va lladdr "$(</sys/class/net/vb/address)"
+  TEST_DEVICE=rxa TEST_PEER_DEVICE=rxb LINKS='va vb' SWITCH_LINK=switch_wire "$@"
 }
 
 on_iwarp() {
   iwarp_device
-  TEST_DEVICE=siw0 TEST_PEER_DEVICE=siw0 TEST_GID_INDEX=0 LINKS=lo SWITCH_LINK=switch_loopback "$@"
+  TEST_DEVICE=siw0 TEST_PEER_DEVICE=siw0 TEST_GID_INDEX=0 LINKS=lo SWITCH_LINK=switch_wire "$@"
 }
 
-switch_loopback() {
-  if [[ $1 == down ]]; then tc qdisc add dev lo root netem loss 100%; else tc qdisc del dev lo root; fi
+# Drops every packet. The interface itself stays up: once Soft-RoCE has failed to send a management
+# packet, its connection manager never works again, for any program.
+switch_wire() {
+  local link
+  for link in $LINKS; do
+    if [[ $1 == down ]]; then
+      tc qdisc replace dev "$link" root netem loss 100%
+    else
+      tc qdisc del dev "$link" root
+    fi
+  done
 }
 
 # rxe_west 10.1.0.1 --> router `forth` --> rxe_east 10.2.0.1

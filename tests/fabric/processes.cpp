@@ -61,7 +61,7 @@ void sleep_until_killed() {
 }
 
 void Milestone::await(unsigned times) const {
-  constexpr int kNapMs = 10;
+  constexpr int kNapMs = 40;
   for (Deadline deadline(6 * kPatienceMs); !is_reached(times); deadline.pause("another process")) {
     sleep_ms(kNapMs);
   }

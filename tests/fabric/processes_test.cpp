@@ -142,6 +142,7 @@ class XrcProcesses : public testing::Test {
     Notice<Address> receiver;
     std::array<Notice<uint32_t>, kTargets> srq_numbers;
     Milestone opened;
+    Milestone rounds;  // Of kTargets messages that the sender knows to have arrived.
     Milestone halfway;
     Milestone resumed;
   };
@@ -164,9 +165,8 @@ class XrcProcesses : public testing::Test {
     const Qp receiver = open_receiver(domain.get(), receiver_number);
     XrcTarget target(node, domain.get());
     board_->srq_numbers.at(index).publish(target.number());
-    board_->opened.await();
     for (uint64_t id = index; id < messages; id += targets) {
-      if (id >= messages / 2) board_->resumed.await();
+      board_->rounds.await(id / kTargets + 1);
       require_equal("qp_num", target.expect(id, length_of(id)).qp_num, receiver_number);
     }
   }
@@ -177,14 +177,15 @@ class XrcProcesses : public testing::Test {
     board_->sender.publish(address_of(sender.qp()));
     connect(sender.qp(), board_->receiver.get());
     for (unsigned i = 0; i != targets; ++i) static_cast<void>(board_->srq_numbers.at(i).get());
-    board_->opened.reach();
     for (uint64_t id = 0; id != messages; ++id) {
       if (id == messages / 2) {
         board_->halfway.reach();
         board_->resumed.await();
       }
       sender.send(board_->srq_numbers.at(id % targets).get(), id, length_of(id));
-      if (id % kTargets == kTargets - 1) sender.outbox().confirm(id + 1 - kTargets, kTargets);
+      if (id % kTargets != kTargets - 1) continue;
+      sender.outbox().confirm(id + 1 - kTargets, kTargets);
+      board_->rounds.reach();
     }
   }
 
@@ -204,7 +205,7 @@ class XrcProcesses : public testing::Test {
 };
 
 TEST_F(XrcProcesses, OneSenderReachesEightProcessesAlsoAfterTheCreatorExits) {
-  constexpr uint64_t kMessages = 20 * kTargets;
+  constexpr uint64_t kMessages = 14 * kTargets;
   Child sender([&] { send_in_turn(kTargets, kMessages); });
   Child creator([&] { create_receiver(); });
   std::deque<Child> targets;

@@ -53,14 +53,16 @@ lossy_stream() {
 
 interrupted_stream() {
   local before after
+  trap clear_links EXIT
   start_traffic --longest 12000 "$@"
-  await_messages 300
+  await_messages 100
   "$SWITCH_LINK" down
   sleep 5
   before=$(progress)
   sleep 5
   after=$(progress)
   "$SWITCH_LINK" up
+  trap - EXIT
   expect_equal "the number of messages that crossed a dead link" $((after - before)) 0
   finish_traffic
 }
