@@ -17,6 +17,8 @@ constexpr Clock::duration kLeastPatience = 250ms;
 constexpr Clock::duration kMostPatience = 4s;
 constexpr auto kRetryWhenBusy = 10ms;
 constexpr auto kRetryAfterFault = 100ms;
+constexpr uint8_t kMostSilences = 4;
+constexpr Clock::duration kSlowestHandshake = 1s;
 constexpr int kNoListener = 8;  // InfiniBand's "invalid service ID".
 constexpr int kLaneEntries = 16384;
 
@@ -204,6 +206,7 @@ void Pool::mark_open(Connection& connection, Time now) {
   connection.since = connection.last_heard = connection.last_carried = now;
   connection.due = kNever;
   counters_.connects.add();
+  note_live_host(connection.route.remote, now);
   busy_.push_back(connection);
   call_background();
   log(LogLevel::info, "%s: connected to %s over RC queue pair %u%s", host_.device.name(),
@@ -267,15 +270,26 @@ void Pool::on_absent(Flow& flow, bool everywhere) {
 }
 
 void Pool::on_silence(Flow& flow, Time now) {
-  constexpr uint8_t kMostSilences = 4;
   flow.silences = std::min<uint8_t>(flow.silences + 1, kMostSilences);
   flow.not_before = now + jitter(kRetryWhenBusy * (1 << flow.silences));
+  // The peer may only be slow, and asking again too soon would slow it further.
+  handshake_time_ =
+      std::clamp<Clock::duration>(2 * handshake_time_, kLeastPatience / 4, kSlowestHandshake);
   // A dead host must not stay at the head of the queue.
   flow.since = now;
   List<Flow, Queued>::remove(flow);
   waiting_.push_back(flow);
   // On iWARP the port may belong to some TCP service that will never answer.
   if (host_.device.is_iwarp() && flow.silences > 1) try_next_port(flow);
+}
+
+// A flow to a live host does not time out while it queues for a place, until it has had its tries.
+void Pool::note_live_host(const Ip& address, Time now) {
+  for (Flow& flow : waiting_) {
+    if (flow.key.address == address && flow.silences < kMostSilences && flow.not_before <= now) {
+      flow.deadline = std::max(flow.deadline, now + host_.options.rd_timeout / 2);
+    }
+  }
 }
 
 void Pool::give_up(Flow& flow, const char* why) {

@@ -200,7 +200,7 @@ class Connection : public Link<Busy>, public Link<Postponed> {
   [[nodiscard]] std::byte* frame(uint32_t number) const {
     return memory_ + size_t{number} * wire::kFrameBytes;
   }
-  void move_to(ibv_qp_state state, uint8_t reads_out, uint8_t reads_in);
+  void move_to(ibv_qp_state next, uint8_t reads_out, uint8_t reads_in);
 
   const Device& device_;
   std::optional<PinnedBuffer> frames_;  // `depth` to send, then `depth` to receive.

@@ -182,6 +182,7 @@ class Pool final : public Engine, private Quota::Holder {
   bool recognise(Flow& flow, const wire::Answer& answer);
   void on_absent(Flow& flow, bool everywhere);
   void on_silence(Flow& flow, Time now);
+  void note_live_host(const Ip& address, Time now);
   void give_up(Flow& flow, const char* why);
   Flow& abandon_attempt(Connection& connection);
   void mark_open(Connection& connection, Time now);

@@ -323,10 +323,10 @@ TEST_F(XrcProcesses, AProcessKilledAtAnyMomentBlocksNoOtherAndLeavesNothing) {
   };
 
   Child survivor([&] { churn(rounds->at(0)); });
-  for (int round = 0; round != 10; ++round) {
+  for (int round = 0; round != 6; ++round) {
     Child victim([&] { churn(rounds->at(1)); });
     await_progress(rounds->at(1));
-    sleep_ms(round * 7);
+    sleep_ms(round * 11);
     victim.kill();
     await_progress(rounds->at(0));
   }

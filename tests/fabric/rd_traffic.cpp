@@ -173,7 +173,7 @@ class Rank {
 
   // Many processes that poll would leave no time for the kernel to move packets.
   void pause(Deadline& stall) const {
-    if (plan_.ranks > 2) sleep_ms(static_cast<int>(plan_.ranks));
+    if (plan_.ranks > 2) sleep_ms(static_cast<int>(8 * plan_.ranks));
     stall.pause("any progress");
   }
 

@@ -93,7 +93,8 @@ reset_stream() {
 }
 
 # The most RC queue pairs that the kernel holds for one process, and their total. The processes
-# are stopped meanwhile, because the kernel's list is not a snapshot.
+# are stopped meanwhile, because the kernel's list is not a snapshot. Its "pid" is the thread that
+# made the queue pair, which is the plugin's one background thread.
 count_connections() {
   kill -STOP "${ranks[@]}"
   rdma resource show qp type RC | awk '
@@ -109,9 +110,10 @@ all_to_all() {
   traffic=$!
   wait_until 60 grep -q processes "$LOGS/traffic.log"
   read -ra ranks <<<"$(sed -n 's/^processes //p' "$LOGS/traffic.log")"
-  while sleep 2 && kill -0 "$traffic" 2>/dev/null; do
+  while sleep 4 && kill -0 "$traffic" 2>/dev/null; do
     read -r most total <<<"$(count_connections 2>/dev/null)"
     ((most <= $2)) || fail "one process holds $most RC queue pairs"
+    ((total <= $1 * $2)) || fail "the kernel holds $total RC queue pairs"
     ((total == 0)) || samples=$((samples + 1))
     ((most <= peak)) || peak=$most
     ((total <= peak_total)) || peak_total=$total

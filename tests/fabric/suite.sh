@@ -39,8 +39,9 @@ check rd-processes on_cable gtest fabric_process_tests 'RdProcesses.*'
 check rd-link-local on_cable link_local gtest fabric_tests \
   'RdDatagram.*MixedSizes*:*FromTheGrh:*ReachAnyPeer:*Multicast*'
 check rd-atomics-under-fire on_cable under_fire gtest fabric_tests 'RdUnderFire.*'
+# iWARP completes a write before it lands or is refused, and has neither UD nor atomics.
 check rd-iwarp-behaviour on_iwarp gtest fabric_tests \
-  'Rd*-RdMixed.*:RdAtomic.*:RdUnderFire.*'
+  'Rd*-RdMixed.*:RdAtomic.*:RdUnderFire.*:*ReachAnyPeer:*OwnMemory:*BadKeyHarms*:*TakenBack:*QkeyOpens*'
 check rd-iwarp-restart on_iwarp gtest fabric_process_tests 'RdReusedNumber.*'
 
 check xrc-behaviour on_cable gtest fabric_tests '*Xrc*'
