@@ -41,7 +41,7 @@ ibv_qp_cap shown_cap(ibv_qp_cap& cap, bool on_srq) {
 
 }  // namespace
 
-RdQp::RdQp(std::shared_ptr<Pool> pool, const Addresses& addresses, SharedQueue* srq,
+RdQp::RdQp(const std::shared_ptr<Pool>& pool, const Addresses& addresses, SharedQueue* srq,
            CompletionQueue& send_cq, CompletionQueue& recv_cq, ibv_qp_init_attr_ex& attr)
     : RdQp(Parts{pool, srq != nullptr ? nullptr : own_queue(pool->host(), attr)}, addresses, srq,
            send_cq, recv_cq, attr) {

@@ -15,7 +15,7 @@ namespace verbshim {
 class RdQp final : public QueuePair, private Sender, private Receiver {
  public:
   // `srq` may be null.
-  RdQp(std::shared_ptr<Pool> pool, const Addresses& addresses, SharedQueue* srq,
+  RdQp(const std::shared_ptr<Pool>& pool, const Addresses& addresses, SharedQueue* srq,
        CompletionQueue& send_cq, CompletionQueue& recv_cq, ibv_qp_init_attr_ex& attr);
   ~RdQp() override;
 
