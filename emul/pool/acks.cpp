@@ -162,6 +162,8 @@ void Pool::rewind(Flow& flow) {
   for (Request* request = flow.messages.front(); request != nullptr; request = request->next) {
     request->record.kind = wire::Kind::message;
   }
+  // It may have been made an offer and then found no room.
+  if (!flow.unsent.empty()) flow.unsent.front()->record.kind = wire::Kind::message;
   flow.unsent.prepend(flow.messages);
   flow.in_flight = 0;
   flow.offers = 0;

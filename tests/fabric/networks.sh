@@ -14,15 +14,16 @@ on_iwarp() {
   TEST_DEVICE=siw0 TEST_PEER_DEVICE=siw0 TEST_GID_INDEX=0 LINKS=lo SWITCH_LINK=switch_wire "$@"
 }
 
-# Drops every packet. The interface itself stays up: once Soft-RoCE has failed to send a management
-# packet, its connection manager never works again, for any program.
+# Drops every packet on arrival. Sending must go on working: once Soft-RoCE has failed to send a
+# management packet, its connection manager never works again, for any program.
 switch_wire() {
   local link
   for link in $LINKS; do
     if [[ $1 == down ]]; then
-      tc qdisc replace dev "$link" root netem loss 100%
+      tc qdisc add dev "$link" clsact
+      tc filter add dev "$link" ingress u32 match u32 0 0 action drop
     else
-      tc qdisc del dev "$link" root
+      tc qdisc del dev "$link" clsact
     fi
   done
 }

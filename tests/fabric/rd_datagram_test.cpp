@@ -255,6 +255,7 @@ TEST_F(RdDatagram, TheErrorStateFlushesBothQueuesAndResetMakesItUsableAgain) {
 TEST_F(RdDatagram, QueuePairsShareAnSrq) {
   for (const char* emulation : {"auto", "always"}) {
     const Node node(Site::far, {{"VERBSHIM_SRQ", emulation}});
+    RdEndpoint sender(near_);
     Inbox inbox(node, node.pd(), {}, kGrhSize);
     const Srq srq = node.make_srq(4);
     const QpSpec spec{.type = IBV_QPT_UD, .send_cq = inbox.cq(), .srq = srq.get()};
@@ -264,12 +265,12 @@ TEST_F(RdDatagram, QueuePairsShareAnSrq) {
     for (uint64_t id = 0; id != 6; ++id) {
       ibv_qp* member = members[id % 2].get();
       const size_t length = id % 3 == 2 ? kLong : kShort;
-      sender_.send(address_of(member, gid_index()), id, length);
+      sender.send(address_of(member, gid_index()), id, length);
       inbox.post(srq.get(), 1);
       const ibv_wc wc = next_completion(inbox.cq());
       inbox.verify(wc, id, length);
       EXPECT_EQ(wc.qp_num, member->qp_num) << emulation;
-      sender_.outbox().confirm(id);
+      sender.outbox().confirm(id);
     }
   }
 }

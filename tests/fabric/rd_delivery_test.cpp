@@ -145,8 +145,8 @@ TEST_F(RdDelivery, MessagesSurviveASenderThatIsDestroyedAtOnce) {
 }
 
 TEST_F(RdDelivery, ASendSucceedsThoughItsReceiverIsDestroyedAtOnce) {
-  RdEndpoint sender(near_);
   for (const size_t length : {kShort, kLong}) {
+    RdEndpoint sender(near_);
     {
       const Node node(Site::far);
       RdEndpoint receiver(node);

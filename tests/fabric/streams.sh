@@ -53,9 +53,9 @@ lossy_stream() {
 
 interrupted_stream() {
   local before after
-  trap clear_links EXIT
   start_traffic --longest 12000 "$@"
   await_messages 100
+  trap '"$SWITCH_LINK" up' EXIT
   "$SWITCH_LINK" down
   sleep 5
   before=$(progress)

@@ -12,7 +12,12 @@ gtest() {
   note "$(grep PASSED "$LOGS/gtest.log")"
 }
 
-link_local() { TEST_GID_INDEX=0 "$@"; }
+addresses_are_settled() { [[ -z $(ip -6 address show tentative) ]]; }
+
+link_local() {
+  wait_until 30 addresses_are_settled
+  TEST_GID_INDEX=0 "$@"
+}
 
 small_pool_with_loss() {
   impair_link loss 1%
