@@ -22,3 +22,5 @@ target_link_libraries(connection_killer PRIVATE Threads::Threads ${CMAKE_DL_LIBS
 verbshim_sim_test(fabric.rd COMMAND fabric_tests --gtest_brief=1
                   --gtest_filter=Rd*-RdReusedNumber.*:RdUnderFire.*)
 verbshim_sim_test(fabric.xrc COMMAND fabric_tests --gtest_brief=1 --gtest_filter=*Xrc*)
+
+verbshim_guest_test(fabric suite.sh TIMEOUT 1200)

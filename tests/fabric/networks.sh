@@ -2,30 +2,24 @@
 # The three networks that streams cross. Each on_* function prepares one and runs a command with:
 #   TEST_DEVICE, TEST_PEER_DEVICE, TEST_GID_INDEX   for the test programs
 #   LINKS                                           the interfaces by which packets leave
-#   SWITCH_LINK                                     a function that takes `down` or `up`
+#   SWITCH_LINK                                     a function that takes `down` or `up` (not on the cable)
 
 on_cable() {
   two_devices
-  TEST_DEVICE=rxa TEST_PEER_DEVICE=rxb LINKS='va vb' SWITCH_LINK=switch_wire "$@"
+  TEST_DEVICE=rxa TEST_PEER_DEVICE=rxb LINKS='va vb' "$@"
 }
 
 on_iwarp() {
   iwarp_device
-  TEST_DEVICE=siw0 TEST_PEER_DEVICE=siw0 TEST_GID_INDEX=0 LINKS=lo SWITCH_LINK=switch_wire "$@"
+  TEST_DEVICE=siw0 TEST_PEER_DEVICE=siw0 TEST_GID_INDEX=0 LINKS=lo SWITCH_LINK=switch_loopback "$@"
 }
 
-# Drops every packet on arrival. Sending must go on working: once Soft-RoCE has failed to send a
-# management packet, its connection manager never works again, for any program.
-switch_wire() {
-  local link
-  for link in $LINKS; do
-    if [[ $1 == down ]]; then
-      tc qdisc add dev "$link" clsact
-      tc filter add dev "$link" ingress u32 match u32 0 0 action drop
-    else
-      tc qdisc del dev "$link" clsact
-    fi
-  done
+switch_loopback() {
+  if [[ $1 == down ]]; then
+    tc qdisc replace dev lo root netem loss 100%
+  else
+    tc qdisc del dev lo root
+  fi
 }
 
 # rxe_west 10.1.0.1 --> router `forth` --> rxe_east 10.2.0.1

@@ -38,31 +38,30 @@ one_is_killed() {
   expect_log traffic 'checked, [1-9][0-9]* sends failed'
 }
 
+TIME_LIMIT=400 check all-to-all on_cable all_to_all 32 4 --messages 4
+TIME_LIMIT=400 check one-is-killed on_cable one_is_killed "$(full_or_short 32 8)" 4 --victim 3 \
+  --messages 8 --longest 12000
+
 check examples examples
 check rd-behaviour on_cable gtest fabric_tests 'Rd*-RdReusedNumber.*:RdUnderFire.*:*Multicast*'
 check rd-processes on_cable gtest fabric_process_tests 'RdProcesses.*'
 check rd-link-local on_cable link_local gtest fabric_tests \
   'RdDatagram.*MixedSizes*:*FromTheGrh:*ReachAnyPeer:*Multicast*'
 check rd-atomics-under-fire on_cable under_fire gtest fabric_tests 'RdUnderFire.*'
-# iWARP completes a write before it lands or is refused, and has neither UD nor atomics.
+# Soft-iWARP never wakes solicited-only arming, and completes a write before it lands or is refused.
 check rd-iwarp-behaviour on_iwarp gtest fabric_tests \
-  'Rd*-RdMixed.*:RdAtomic.*:RdUnderFire.*:*ReachAnyPeer:*OwnMemory:*BadKeyHarms*:*TakenBack:*QkeyOpens*'
+  'RdDatagram.*:RdDelivery.*:RdReusedNumber.*-*Solicited*'
 check rd-iwarp-restart on_iwarp gtest fabric_process_tests 'RdReusedNumber.*'
-
 check xrc-behaviour on_cable gtest fabric_tests '*Xrc*'
 check xrc-processes on_cable gtest fabric_process_tests 'Xrc*'
-check xrc-small-pool-loss on_cable small_pool_with_loss gtest fabric_process_tests '*EightProcesses*'
 
-check stream-loss on_cable lossy_stream
-check stream-outage on_cable interrupted_stream
+# Faults come last, because they can leave Soft-RoCE's connection manager unusable.
 check stream-kills on_cable killed_stream
+check xrc-small-pool-loss on_cable small_pool_with_loss gtest fabric_process_tests '*EightProcesses*'
+check stream-loss on_cable lossy_stream
+check routed-kills on_routers killed_stream
 check routed-loss on_routers lossy_stream
 check routed-outage on_routers interrupted_stream
-check routed-kills on_routers killed_stream
+check iwarp-resets on_iwarp reset_stream --first 1
 check iwarp-loss on_iwarp lossy_stream --first 0
 check iwarp-outage on_iwarp interrupted_stream --first 1
-check iwarp-resets on_iwarp reset_stream --first 1
-
-TIME_LIMIT=400 check all-to-all on_cable all_to_all 32 4 --messages 4
-TIME_LIMIT=400 check one-is-killed on_cable one_is_killed "$(full_or_short 32 8)" 4 --victim 3 \
-  --messages 8 --longest 12000
