@@ -8,12 +8,15 @@ namespace verbshim {
 // A number with one writer at a time (the holder of its engine's lock) and readers in any process.
 class Counter {
  public:
-  void add(uint64_t amount = 1) noexcept { set(get() + amount); }
-  void subtract(uint64_t amount = 1) noexcept { set(get() - amount); }
+  void add(uint64_t amount = 1) noexcept { set(own() + amount); }
+  void subtract(uint64_t amount = 1) noexcept { set(own() - amount); }
   void set(uint64_t value) noexcept { value_.store(value, std::memory_order_relaxed); }
-  [[nodiscard]] uint64_t get() const noexcept { return value_.load(std::memory_order_relaxed); }
+  // Ordered before whatever the reader checks next.
+  [[nodiscard]] uint64_t get() const noexcept { return value_.load(std::memory_order_acquire); }
 
  private:
+  [[nodiscard]] uint64_t own() const noexcept { return value_.load(std::memory_order_relaxed); }
+
   std::atomic<uint64_t> value_{0};
 };
 

@@ -94,7 +94,6 @@ std::vector<DeviceCounters> snapshot(const CounterFile& file) {
   for (int attempt = 1;; ++attempt) {
     const uint32_t generation = file.generation;
     std::vector<DeviceCounters> sums = sum_by_device(file);
-    std::atomic_thread_fence(std::memory_order_acquire);
     if ((generation % 2 == 0 && generation == file.generation) || attempt == kAttempts) return sums;
     usleep(100);
   }
