@@ -1,5 +1,6 @@
 // Hooks on the context as a whole, and on protection domains.
 #include <algorithm>
+#include <cstdlib>
 
 #include "hooks/boundary.h"
 #include "hooks/context.h"
@@ -10,6 +11,13 @@ namespace {
 // Each SRQ in use takes a CQ and a descriptor.
 constexpr int kMostSrqs = 65536;
 
+// Told to share a receive queue, libfabric lists a device with XRC as two domains that cannot talk
+// to each other, and Open MPI spreads its ranks over all that are listed.
+bool xrc_would_split_a_job(const Options& options) {
+  return options.xrc == Emulation::automatic && secure_getenv("FI_OFI_RXM_USE_SRX") != nullptr &&
+         secure_getenv("FI_VERBS_PREFER_XRC") == nullptr;
+}
+
 int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input,
                     ibv_device_attr_ex* attr, size_t size) {
   Context& state = Context::of(context);
@@ -17,7 +25,9 @@ int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input
   return returning_errno([&] {
     const Context::Features& features = state.features();
     ibv_device_attr& limits = attr->orig_attr;
-    if (features.xrc) limits.device_cap_flags |= IBV_DEVICE_XRC;
+    if (features.xrc && !xrc_would_split_a_job(state.host.options)) {
+      limits.device_cap_flags |= IBV_DEVICE_XRC;
+    }
     if (features.srq) {
       limits.max_srq = std::min(kMostSrqs, limits.max_cq / 2);
       limits.max_srq_wr = static_cast<int>(ReceiveQueue::most_entries(state.host));

@@ -36,12 +36,13 @@ mpi_job_on_emulated_srq() {
   for rank in 0 1 2 3; do expect_log job ",$rank\]<stderr>:${EMULATED_SRQ#^}"; done
 }
 
-# XRC is offered to programs that share a receive queue. It must not become their default.
+# A program that shares a receive queue is offered XRC only if it asks for it.
 libfabric_keeps_its_choice() {
   without_plugin fi_info -p 'verbs;ofi_rxm' | grep domain: >"$LOGS/stock.log"
   fi_info -p 'verbs;ofi_rxm' | grep domain: >"$LOGS/plugin.log"
-  expect_equal "the first domain" "$(head -1 "$LOGS/plugin.log")" "$(head -1 "$LOGS/stock.log")"
-  expect_log plugin rxe0-xrc
+  expect_equal "the domains" "$(cat "$LOGS/plugin.log")" "$(cat "$LOGS/stock.log")"
+  FI_VERBS_PREFER_XRC=1 fi_info -p 'verbs;ofi_rxm' >"$LOGS/asked.log"
+  expect_log asked rxe0-xrc
   pair "$RXE0" "${RXM_PINGPONG[@]}"
 }
 
@@ -59,7 +60,6 @@ FI_VERBS_PREFER_XRC=1 check rxm-pingpong-over-xrc xrc_pair "${RXM_PINGPONG[@]}" 
 if [[ -n ${GUEST_FULL:-} ]]; then
   check mpi-over-rxm mpi_job_on_emulated_srq "${OVER_RXM[@]}"
   check mpi-over-ucx-with-xrc-on-offer mpi_job "${OVER_UCX[@]}"
-  FI_VERBS_PREFER_XRC=1 check mpi-over-rxm-over-xrc mpi_job "${OVER_RXM[@]}"
 fi
 
 source "$SOURCE/tests/vm/suites/pyverbs.sh"
