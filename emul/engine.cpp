@@ -187,8 +187,12 @@ Time Engine::on_wake(Time now) {
   progress();
   Time next = housekeep(now);
 
+  // A program that polls only after a message has come, never as it comes, waits for this thread.
+  const uint64_t received = counters_.messages_received.get();
+  const bool relied_on = std::exchange(received_at_last_look_, received) == received_before &&
+                         received != received_before;
   if (std::exchange(gate_.polled, false) && wanted() == Arming::none) {
-    tick_ = std::min<Clock::duration>(2 * tick_, kLongestTick);
+    tick_ = relied_on ? kFirstTick : std::min<Clock::duration>(2 * tick_, kLongestTick);
     return std::min(next, now + tick_);
   }
   if (fired) announce_unsure();

@@ -92,6 +92,7 @@ class Engine : public Watcher {
   Owned<ibv_comp_channel> channel_;
   std::vector<Filled> filled_;
   Clock::duration tick_;
+  uint64_t received_at_last_look_ = 0;
   bool serves_solicited_ = false;
   bool stopped_ = false;
 

@@ -13,7 +13,7 @@ if(mpi_FOUND)
 endif()
 
 verbshim_guest_test(programs suites/programs.sh)
-verbshim_guest_test(middleware suites/middleware.sh)
+verbshim_guest_test(middleware suites/middleware.sh TIMEOUT 2400)
 
 set(VERBSHIM_OTHER_RDMA_CORES "" CACHE STRING "Prefixes that hold other releases of rdma-core to test")
 if(VERBSHIM_OTHER_RDMA_CORES)

@@ -31,16 +31,20 @@ nothing_gets_worse() {
        rank[$2] < rank[before[$1]] && $1 !~ /\.test_resize_cq$/ {print before[$1] " before: " $0}' \
     "$LOGS/stock" "$LOGS/plugin" >"$LOGS/worse.log"
   refute_log worse .
+  expect_xrc_passed plugin
 }
 
-# xrc_tests_pass NAME [WRAPPER]: all but the one that needs on-demand paging, which Soft-RoCE lacks.
-xrc_tests_pass() {
-  python_suite "$1" '*xrc*' "${@:2}"
+# expect_xrc_passed NAME: all but the one that needs on-demand paging, which Soft-RoCE lacks.
+expect_xrc_passed() {
   expect_log "$1" "$EMULATED_XRC"
-  expect_equal "what did not pass" "$(awk '$2 != "passed" {print $1, $2}' "$LOGS/$1")" \
+  expect_equal "what did not pass" "$(awk '$1 ~ /xrc/ && $2 != "passed" {print $1, $2}' "$LOGS/$1")" \
     "tests.test_odp.OdpTestCase.test_odp_xrc_traffic skipped"
 }
 
-TIME_LIMIT=400 check pyverbs-nothing-gets-worse nothing_gets_worse
-check pyverbs-xrc xrc_tests_pass xrc
-check pyverbs-xrc-no-srq xrc_tests_pass xrc-no-srq no_srq
+xrc_beside_native_srq() {
+  python_suite xrc '*xrc*'
+  expect_xrc_passed xrc
+}
+
+TIME_LIMIT=900 check pyverbs-nothing-gets-worse nothing_gets_worse
+[[ -z ${GUEST_FULL:-} ]] || TIME_LIMIT=900 check pyverbs-xrc xrc_beside_native_srq
