@@ -373,6 +373,15 @@ TEST_F(EmulationDifference, MessageThatWaitedCountsAsSolicited) {
   EXPECT_EQ(next_cq_event(rig.channel.get()), rig.cq.get());
 }
 
+TEST_F(EmulationDifference, DroppedSolicitedMessageAnnouncesAnEarlierOne) {
+  const Link lossy = rig.link(IBV_QPT_UC);
+  rig.post(100);
+  check(ibv_req_notify_cq(rig.cq.get(), 1), "ibv_req_notify_cq");
+  rig.send(links[1], 100);
+  rig.start_send(lossy, 100, {.flags = IBV_SEND_SIGNALED | IBV_SEND_SOLICITED});
+  EXPECT_EQ(next_cq_event(rig.channel.get()), rig.cq.get());
+}
+
 TEST_F(EmulationDifference, SecondCqOfAQueueWidensSolicitedOnlyArming) {
   const Cq second = rig.device.make_cq(16, rig.channel.get());
   const Link other = rig.link_to({.send_cq = second.get(), .srq = rig.srq.get()});

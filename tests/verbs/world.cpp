@@ -194,9 +194,12 @@ std::string World::send(size_t index, const SendSpec& message) {
 
 std::string World::send_to_empty(size_t index, uint32_t length) {
   const Member& member = members_[index];
-  // A message that has waited for its entry counts as solicited, a documented difference.
-  rig_.start_send(member.link, length, {.flags = IBV_SEND_SIGNALED | IBV_SEND_SOLICITED});
-  if (member.spec.type == IBV_QPT_UC) {
+  // Two documented differences: a message that has waited for its entry counts as solicited, and a
+  // solicited one that is dropped lends that to those before it.
+  const bool dropped = member.spec.type == IBV_QPT_UC;
+  const unsigned solicited = dropped ? 0 : IBV_SEND_SOLICITED;
+  rig_.start_send(member.link, length, {.flags = IBV_SEND_SIGNALED | solicited});
+  if (dropped) {
     const ibv_wc_status status = rig_.sender_status();
     await_write(member);
     return to_string(status);
