@@ -14,7 +14,7 @@ void default_to_unsupported(Result (*&op)(Parameters...)) {
       errno = EOPNOTSUPP;
       return nullptr;
     } else if constexpr (!std::is_void_v<Result>) {
-      return EOPNOTSUPP;
+      return errno = EOPNOTSUPP;
     }
   };
 }

@@ -1,5 +1,6 @@
 // How messages reach the program's receives, from members and from the pool.
 #include <algorithm>
+#include <thread>
 
 #include "emul/doorbell.h"
 #include "emul/log.h"
@@ -10,6 +11,13 @@ namespace {
 
 // A flood must not keep one poll, or the background thread, here for ever.
 constexpr int kMostBatchesInAPass = 64;
+
+// Soft-RoCE completes a receive before it acknowledges it. Failing the queue pair in between would
+// leave the sender with no answer, for ever if its retries are unlimited.
+[[gnu::cold]] void let_device_acknowledge() {
+  const NoCancel no_cancel;
+  std::this_thread::sleep_for(std::chrono::milliseconds(2));
+}
 
 Slot* slot_of(const ibv_wc& wc) { return reinterpret_cast<Slot*>(wc.wr_id); }
 
@@ -232,6 +240,7 @@ void ReceiveQueue::complete(Slot& slot, ibv_wc wc, Solicited solicited, Harvest&
   const bool fatal =
       member.shown != nullptr && (member.type != IBV_QPT_UD || status != IBV_WC_LOC_LEN_ERR);
   if (fatal && member.state != Member::State::idle) {
+    let_device_acknowledge();
     move_to_error(member);
   }
   member.cq->emit(harvest, failed_completion(wc.wr_id, status, wc.qp_num), Solicited::yes);

@@ -16,7 +16,7 @@ function(unit_test name filter)
   set_tests_properties(unit.${name} PROPERTIES LABELS "sim;${ARGN}" TIMEOUT 600)
   if(VERBSHIM_SANITIZE)
     set_tests_properties(unit.${name} PROPERTIES
-      ENVIRONMENT "TEST_INSTRUMENTED=1;TSAN_OPTIONS=die_after_fork=0")
+      ENVIRONMENT "TEST_INSTRUMENTED=1;TSAN_OPTIONS=die_after_fork=0:intercept_tls_get_addr=0")
   endif()
 endfunction()
 

@@ -214,10 +214,10 @@ class SrqBadEntry : public testing::TestWithParam<ibv_qp_type> {
   void expect_failure(const Entry& entry, uint32_t length, ibv_wc_status status, bool fatal) {
     const Entry next = rig.post(400);
     rig.start_send(victim, length);
+    next_completion(rig.peer_cq.get());
     const ibv_wc wc = next_completion(rig.cq.get());
     EXPECT_EQ(wc.status, status);
     EXPECT_TRUE(wc.wr_id == entry.id && wc.qp_num == victim.member->qp_num);
-    next_completion(rig.peer_cq.get());
     if (fatal) rig.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED, victim.member.get());
     EXPECT_EQ(state_of(victim.member.get()), fatal ? IBV_QPS_ERR : IBV_QPS_RTS);
     rig.receive(next, rig.send(bystander, 200));
