@@ -18,8 +18,10 @@ on_iwarp() {
 stream=(-s 4096 -n 1000)
 check srq-send-bw on_roce ib_send_bw "${stream[@]}"
 check srq-send-bw-rdma-cm on_roce ib_send_bw "${stream[@]}" -R
-check srq-send-bw-4-queue-pairs on_roce ib_send_bw -s 4096 -n "$(full_or_short 1000 250)" -q 4
-check srq-send-bw-8-queue-pairs on_roce ib_send_bw -s 4096 -n "$(full_or_short 1000 125)" -q 8
+# Multiples of 100: perftest 4.5 counts each completion as 100 sends, also a queue pair's last one.
+# With a remainder it stops polling early, and a queue pair that lags never sends the rest.
+check srq-send-bw-4-queue-pairs on_roce ib_send_bw -s 4096 -n "$(full_or_short 1000 300)" -q 4
+check srq-send-bw-8-queue-pairs on_roce ib_send_bw -s 4096 -n "$(full_or_short 1000 200)" -q 8
 check srq-send-bw-events on_roce ib_send_bw "${stream[@]}" -e
 check srq-send-bw-both-ways on_roce ib_send_bw "${stream[@]}" -b
 check srq-send-bw-all-sizes on_roce ib_send_bw -a -n 5
