@@ -26,9 +26,9 @@ CompletionQueue::~CompletionQueue() {
 
 void CompletionQueue::set(Flag flag, bool on) {
   if (on) {
-    flags_.fetch_or(flag);
+    state_.fetch_or(flag);
   } else {
-    flags_.fetch_and(~flag);
+    state_.fetch_and(~flag);
   }
 }
 
@@ -47,33 +47,38 @@ void CompletionQueue::attach(Gate& gate, bool fills) {
   if (fills && cq_->channel != nullptr) ensure_doorbell();
   Source* place = nullptr;
   Source* last = nullptr;
-  int others = 0;
   for (Source* source = &sources_; source != nullptr; source = source->next) {
     if (source->gate == &gate) {
       ++source->users;
       return;
     }
-    if (source->gate != nullptr) ++others;
     if (source->gate == nullptr && place == nullptr) place = source;
     last = source;
   }
   if (place == nullptr) last->next = place = new Source;
   place->users = 1;
   place->gate = &gate;
-  if (others == 0) only_gate_ = &gate;
-  set(kNotOneGate, others != 0);
+  choose_gate();
 }
 
 void CompletionQueue::detach(Gate& gate) {
   const Guard guard(lock_);
-  int left = 0;
   for (Source* source = &sources_; source != nullptr; source = source->next) {
     if (source->gate == &gate && --source->users == 0) source->gate = nullptr;
-    if (source->gate == nullptr) continue;
-    only_gate_ = source->gate.load();
-    ++left;
   }
-  set(kNotOneGate, left != 1);
+  choose_gate();
+}
+
+void CompletionQueue::choose_gate() {
+  uintptr_t only = kNotOneGate;
+  int gates = 0;
+  for (const Source* source = &sources_; source != nullptr; source = source->next) {
+    if (source->gate == nullptr) continue;
+    only = ++gates == 1 ? reinterpret_cast<uintptr_t>(source->gate.load()) : kNotOneGate;
+  }
+  uintptr_t state = state_.load();
+  while (!state_.compare_exchange_weak(state, (state & kFlags & ~kNotOneGate) | only)) {
+  }
 }
 
 bool CompletionQueue::in_use() {
@@ -89,34 +94,9 @@ void CompletionQueue::release_doorbell() {
   doorbell_.reset();
 }
 
-int CompletionQueue::poll(int count, ibv_wc* wc) {
-  if (flags_.load(std::memory_order_acquire) != 0) [[unlikely]] {
-    return poll_generally(count, wc);
-  }
-  // An empty poll never needs these again, and storing them is cheaper than saving registers.
-  CompletionQueue* volatile const self = this;
-  volatile const int room = count;
-  ibv_wc* volatile const out = wc;
-  Gate& gate = *only_gate_.load(std::memory_order_relaxed);
-  if (const int found = vendor_poll_(cq_, count, wc)) return self->after_vendor(found, room, out);
-  gate.lock.lock();
-  gate.polled = true;
-  const int arrived = gate.poll(gate.lane, Gate::kBatch, gate.batch.data());
-  if ((arrived | gate.chores) != 0) return gate.engine->finish_poll(*self, arrived, room, out);
-  return gate.lock.unlock_returning(0);
-}
-
-int CompletionQueue::harvest_from(Gate& gate, int arrived, int count, ibv_wc* wc) try {
-  Harvest harvest{.cq = this, .next = wc, .end = wc + count};
-  {
-    const Guard guard(gate.lock, std::adopt_lock);
-    gate.engine->absorb(arrived, harvest);
-  }
-  const auto taken = static_cast<int>(harvest.next - wc);
-  if ((flags_.load(std::memory_order_relaxed) & kQueued) == 0) return taken;
-  return taken + take_queued(count - taken, harvest.next);
-} catch (const std::exception& error) {
-  return -errno_of(error);
+int CompletionQueue::harvest_from(Gate& gate, int work, int count, ibv_wc* wc) {
+  return harvest_with(gate, count, wc,
+                      [&](Harvest& harvest) { gate.engine->absorb(work - gate.chores, harvest); });
 }
 
 [[gnu::noinline]] int CompletionQueue::after_vendor(int found, int count, ibv_wc* wc) try {
@@ -134,7 +114,7 @@ int CompletionQueue::harvest_from(Gate& gate, int arrived, int count, ibv_wc* wc
 }
 
 [[gnu::noinline]] int CompletionQueue::poll_generally(int count, ibv_wc* wc) try {
-  const bool owed = (flags_.load(std::memory_order_relaxed) & kOwed) != 0;
+  const bool owed = has(kOwed);
   int found = 0;
   if (owed) {
     set(kOwed, false);
@@ -178,7 +158,7 @@ int CompletionQueue::poll_emulated(int count, ibv_wc* wc) {
 }
 
 int CompletionQueue::take_queued(int count, ibv_wc* wc) {
-  if (count <= 0 || (flags_.load(std::memory_order_relaxed) & kQueued) == 0) return 0;
+  if (count <= 0 || !has(kQueued)) return 0;
   const Guard guard(lock_);
   const size_t taken = std::min<size_t>(count, queued_);
   for (size_t i = 0; i < taken; ++i) {

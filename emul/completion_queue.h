@@ -48,8 +48,8 @@ class CompletionQueue {
 
   // For the program.
 
-  // Reports a failure as ibv_poll_cq does, so that the hook can jump here.
-  int poll(int count, ibv_wc* wc);
+  // As ibv_poll_cq on cq(). Defined in engine.h.
+  [[gnu::always_inline]] inline int poll(ibv_cq* cq, int count, ibv_wc* wc);
   // Only the software side, for pollers that read the vendor's side themselves.
   int poll_emulated(int count, ibv_wc* wc);
   // Looks at a completion of the vendor's. Returns false for one that the program must not see.
@@ -64,9 +64,7 @@ class CompletionQueue {
   // For engines, under their lock.
 
   // Whether a completion may go straight to the poller's array, with no event due and no older one.
-  [[nodiscard]] bool takes_directly() const {
-    return (flags_.load(std::memory_order_relaxed) & (kQueued | kArmed)) == 0;
-  }
+  [[nodiscard]] bool takes_directly() const { return !has(kQueued | kArmed); }
   void push(const ibv_wc& wc, Solicited solicited);
   void emit(Harvest& harvest, const ibv_wc& wc, Solicited solicited) {
     if (harvest.cq == this && harvest.next != harvest.end && takes_directly()) [[likely]] {
@@ -76,7 +74,10 @@ class CompletionQueue {
     }
   }
   // The usual end of a poll that found work at the gate. Unlocks it.
-  int harvest_from(Gate& gate, int arrived, int count, ibv_wc* wc);
+  int harvest_from(Gate& gate, int work, int count, ibv_wc* wc);
+  // The same, with `absorb` in the place of the engine's own.
+  template <typename Absorb>
+  int harvest_with(Gate& gate, int count, ibv_wc* wc, Absorb absorb);
   [[nodiscard]] Arming arming() const;
   // Raises the event if a completion that may have been solicited came since the arming.
   void announce_unsure();
@@ -87,11 +88,12 @@ class CompletionQueue {
 
  private:
   // Any flag sends poll() down the long way.
-  enum Flag : uint32_t {
+  enum Flag : uintptr_t {
     kQueued = 1 << 0,
     kArmed = 1 << 1,
     kOwed = 1 << 2,        // The vendor's side filled the last poll, so the other goes first.
     kNotOneGate = 1 << 3,  // The CQ is attached to no engine, or to several.
+    kFlags = alignof(Gate) - 1,
   };
 
   // A place in a list that only grows, so that pollers walk it with no lock.
@@ -108,12 +110,16 @@ class CompletionQueue {
   int after_vendor(int found, int count, ibv_wc* wc);
   int take_queued(int count, ibv_wc* wc);
   int sift(int count, ibv_wc* wc);
+  [[nodiscard]] bool has(uintptr_t flags) const {
+    return (state_.load(std::memory_order_relaxed) & flags) != 0;
+  }
   void set(Flag flag, bool on);
+  void choose_gate();
   void ring();
   void ensure_doorbell();
 
-  std::atomic<uint32_t> flags_{kNotOneGate};
-  std::atomic<Gate*> only_gate_{nullptr};  // Meaningful unless kNotOneGate is set.
+  // The only gate's address, and flags in its low bits.
+  std::atomic<uintptr_t> state_{kNotOneGate};
   int (*const vendor_poll_)(ibv_cq*, int, ibv_wc*);
   ibv_cq* const cq_;
   Host& host_;
@@ -133,5 +139,18 @@ class CompletionQueue {
   bool rang_late_ = false;  // The last one came after the arming had fired.
   bool doorbell_warned_ = false;
 };
+
+template <typename Absorb>
+int CompletionQueue::harvest_with(Gate& gate, int count, ibv_wc* wc, Absorb absorb) try {
+  Harvest harvest{.cq = this, .next = wc, .end = wc + count};
+  {
+    const Guard guard(gate.lock, std::adopt_lock);
+    absorb(harvest);
+  }
+  const auto taken = static_cast<int>(harvest.next - wc);
+  return has(kQueued) ? taken + take_queued(count - taken, harvest.next) : taken;
+} catch (const std::exception& error) {
+  return -errno_of(error);
+}
 
 }  // namespace verbshim

@@ -1,23 +1,23 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 
 namespace verbshim {
 
-// A number with one writer at a time (the holder of its engine's lock) and readers in any process.
+// A number that its engine's lock guards, and that other processes read with no lock. Adding is a
+// plain write of an aligned word: as a relaxed atomic it would take three instructions, not one.
 class Counter {
  public:
-  void add(uint64_t amount = 1) noexcept { set(own() + amount); }
-  void subtract(uint64_t amount = 1) noexcept { set(own() - amount); }
-  void set(uint64_t value) noexcept { value_.store(value, std::memory_order_relaxed); }
+  void add(uint64_t amount = 1) noexcept { value_ += amount; }
+  void subtract(uint64_t amount = 1) noexcept { value_ -= amount; }
+  void set(uint64_t value) noexcept { __atomic_store_n(&value_, value, __ATOMIC_RELAXED); }
+  // Under the lock.
+  [[nodiscard]] uint64_t own() const noexcept { return value_; }
   // Ordered before whatever the reader checks next.
-  [[nodiscard]] uint64_t get() const noexcept { return value_.load(std::memory_order_acquire); }
+  [[nodiscard]] uint64_t get() const noexcept { return __atomic_load_n(&value_, __ATOMIC_ACQUIRE); }
 
  private:
-  [[nodiscard]] uint64_t own() const noexcept { return value_.load(std::memory_order_relaxed); }
-
-  std::atomic<uint64_t> value_{0};
+  uint64_t value_ = 0;
 };
 
 // What one engine (a receive queue or a pool) has done.

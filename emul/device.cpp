@@ -60,21 +60,25 @@ void* Device::hidden_mark() {
   return &mark;
 }
 
+uint64_t lockable_bytes() {
+  rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
+  getrlimit(RLIMIT_MEMLOCK, &limit);
+  return limit.rlim_cur == RLIM_INFINITY ? UINT64_MAX : limit.rlim_cur;
+}
+
 bool Device::making_hidden_object() { return making_hidden; }
 
 void Device::query() { check(ops.query_device_ex(context_, nullptr, &limits_, sizeof(limits()))); }
 
 void Device::fail_to_make(const char* what) const {
   const int error = errno;
-  rlimit limit{};
-  getrlimit(RLIMIT_MEMLOCK, &limit);
   if (error == ENOMEM || error == EPERM || error == EAGAIN) {
-    const bool bounded = limit.rlim_cur != RLIM_INFINITY;
+    const uint64_t limit = lockable_bytes();
     log(LogLevel::error,
         "%s: no locked memory for %s; raise RLIMIT_MEMLOCK (ulimit -l, or LimitMEMLOCK= under "
         "systemd), now %s",
         name(), what,
-        bounded ? (std::to_string(limit.rlim_cur >> 10) + " KiB").c_str() : "unlimited");
+        limit != UINT64_MAX ? (std::to_string(limit >> 10) + " KiB").c_str() : "unlimited");
   } else {
     log(LogLevel::info, "%s: cannot make %s: %s", name(), what, strerror(error));
   }

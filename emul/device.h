@@ -22,6 +22,9 @@ struct VerbsDeleter {
 template <typename T>
 using Owned = std::unique_ptr<T, VerbsDeleter>;
 
+// RLIMIT_MEMLOCK in bytes; UINT64_MAX if there is none.
+uint64_t lockable_bytes();
+
 // One open context, seen from underneath the hooks. Calls that make something throw on failure.
 class Device {
  public:

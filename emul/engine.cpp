@@ -39,7 +39,7 @@ void Engine::stop() {
   gate_.poll = Gate::poll_nothing;
   gate_.lane = nullptr;
   gate_.chores = 0;
-  gate_.window = {};
+  gate_.close_short_cuts();
 }
 
 void Engine::start() {
@@ -96,10 +96,6 @@ void Engine::detach(CompletionQueue& cq, bool fills) {
     if (deferred) return;
   }
   cq.detach(gate_);
-}
-
-int Engine::finish_poll(CompletionQueue& cq, int arrived, int count, ibv_wc* wc) {
-  return cq.harvest_from(gate_, arrived, count, wc);
 }
 
 void Engine::progress() {

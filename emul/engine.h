@@ -22,8 +22,9 @@ class Engine : public Watcher {
 
   // Handles `count` completions in the gate's batch, all that follow them, and the chores.
   virtual void absorb(int count, Harvest& harvest) = 0;
-  // Ends a poll of `cq` that found work here, and unlocks the gate. Does not throw.
-  virtual int finish_poll(CompletionQueue& cq, int arrived, int count, ibv_wc* wc);
+  // Ends a poll of `cq` that found work here, and unlocks the gate. `work` is the count in the
+  // gate's batch plus its chores. Does not throw.
+  virtual int finish_poll(CompletionQueue& cq, int work, int count, ibv_wc* wc) = 0;
   // The program has polled a failed completion of this queue pair.
   virtual void note_failure(uint32_t /*qp_num*/) {}
   // A receive queue that this engine found empty has entries again.
@@ -62,6 +63,11 @@ class Engine : public Watcher {
   // Makes a completion on the lane that absorb() ignores, to use up its arming.
   virtual void spend_arming(Lane& /*lane*/) {}
 
+  // Calls `take` with the size of each batch on the lanes, from the `count` in the gate's on. With
+  // `whole` unset, a flood is left to the background thread after a while.
+  template <typename Take>
+  void walk_lanes(int count, bool whole, Take take);
+
   // Ends `dormant_`. Under the lock.
   void attach_deferred();
 
@@ -99,6 +105,47 @@ class Engine : public Watcher {
  protected:
   std::vector<Lane> lanes_;  // After the channel, so that they go first.
 };
+
+template <typename Take>
+void Engine::walk_lanes(int count, bool whole, Take take) {
+  constexpr int kMostBatches = 64;
+  for (size_t lane = 0; lane < lanes_.size(); ++lane) {
+    const auto poll = [&] {
+      return gate_.poll(lanes_[lane].cq.get(), Gate::kBatch, gate_.batch.data());
+    };
+    if (lane != 0) count = poll();
+    for (int batches = 1; count > 0; ++batches) {
+      take(count);
+      if (count < Gate::kBatch) break;
+      // An armed lane does not fire for what it holds already, so somebody must come back.
+      if (batches == kMostBatches && !whole) {
+        wake_background();
+        break;
+      }
+      count = poll();
+    }
+  }
+}
+
+// Here, where Engine is complete, so that the hook can inline it.
+inline int CompletionQueue::poll(ibv_cq* cq, int count, ibv_wc* wc) {
+  const uintptr_t state = state_.load(std::memory_order_acquire);
+  if ((state & kFlags) != 0) [[unlikely]] {
+    return poll_generally(count, wc);
+  }
+  // An empty poll never needs these again, and storing them is cheaper than saving registers.
+  CompletionQueue* volatile const self = this;
+  volatile const int room = count;
+  ibv_wc* volatile const out = wc;
+  Gate& gate = *reinterpret_cast<Gate*>(state);
+  if (const int found = vendor_poll_(cq, count, wc)) return self->after_vendor(found, room, out);
+  gate.lock.lock();
+  gate.polled = true;
+  const int arrived = gate.poll(gate.lane, Gate::kBatch, gate.batch.data());
+  const int work = arrived + gate.chores;
+  if (work != 0) return gate.engine->finish_poll(*self, work, room, out);
+  return gate.lock.unlock_returning(0);
+}
 
 // Counts a queue pair as a user of one of the program's CQs.
 class CqUse {

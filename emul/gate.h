@@ -13,7 +13,7 @@ namespace verbshim {
 
 class Engine;
 
-// The memory region that an engine last wrote to. It is empty until then, and after any change.
+// The memory region that an engine last used. It is empty until then, and after any change.
 struct Window {
   static constexpr uint64_t kNoKey = UINT64_MAX;
 
@@ -21,25 +21,43 @@ struct Window {
   uint64_t iova = 0;
   uint64_t length = 0;
   std::byte* base = nullptr;
+
+  [[nodiscard]] bool covers(uint64_t address, uint64_t bytes) const {
+    uint64_t end = 0;
+    return !__builtin_add_overflow(address - iova, bytes, &end) && end <= length;
+  }
+  // An implicit on-demand region has a null base.
+  [[nodiscard]] std::byte* at(uint64_t address) const {
+    return reinterpret_cast<std::byte*>(reinterpret_cast<uintptr_t>(base) + (address - iova));
+  }
 };
 
 // An engine's lock and all that an empty poll touches. Gates are reused and outlive their engines,
 // so a poller needs no second lock to keep one alive: at worst it drives some other engine.
 struct alignas(64) Gate {
   static constexpr int kBatch = 16;
+  // Added to a poll's count, so that one number tells whether there is work, and how much.
+  static constexpr int kChores = 1 << 16;
   static int poll_nothing(ibv_cq* /*cq*/, int /*count*/, ibv_wc* /*wc*/) { return 0; }
 
   Lock lock;  // Guards the fields below and all of the engine.
   bool polled = false;
-  int chores = 0;  // Not zero if the engine has work even with no new completion.
+  int chores = 0;  // kChores if the engine has work even with no new completion.
   int (*poll)(ibv_cq*, int, ibv_wc*) = poll_nothing;
   ibv_cq* lane = nullptr;
   Engine* engine = nullptr;
+  // Short cuts that a change of memory regions closes.
   Window window;
+  uint32_t usual_sizes = 0;  // A receive queue with 1 to this many entries simply takes one more.
   std::array<ibv_wc, kBatch> batch{};
 
   std::atomic<bool> taken{true};
   Gate* next = nullptr;  // Fixed once the gate is published.
+
+  void close_short_cuts() {
+    window = {};
+    usual_sizes = 0;
+  }
 };
 
 // All gates of a context. The list only grows, so walking it needs no lock.
@@ -73,7 +91,7 @@ class Gates {
     for (Gate* gate = first_.load(); gate != nullptr; gate = gate->next) {
       const Guard guard(gate->lock);
       if (gate->engine != nullptr) visit_engine(*gate);
-      gate->window = {};
+      gate->close_short_cuts();
     }
   }
 

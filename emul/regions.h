@@ -35,10 +35,13 @@ struct Region {
 // The program's memory regions.
 class Regions {
  public:
-  explicit Regions(const Gates& readers) : table_(readers) {}
+  explicit Regions(const Gates& readers) : readers_(readers), table_(readers) {}
 
   void add(const Region& region) {
-    if (region.kind != Region::Kind::host) any_unreachable_ = true;
+    if (region.kind != Region::Kind::host && !any_unreachable_) {
+      any_unreachable_ = true;
+      readers_.quiesce();
+    }
     table_.insert(region);
   }
   // After this no engine touches the memory. The lkey alone may name a successor already.
@@ -62,7 +65,8 @@ class Regions {
   }
 
   // Empty unless the CPU may touch the region.
-  [[nodiscard]] Window window(uint32_t lkey, uint32_t pd, bool writing = true) const {
+  [[nodiscard]] [[gnu::noinline]] Window window(uint32_t lkey, uint32_t pd,
+                                                bool writing = true) const {
     const Region* region = table_.find(lkey);
     if (region == nullptr || region->pd != pd || region->kind != Region::Kind::host ||
         (writing && !region->writable)) {
@@ -93,6 +97,7 @@ class Regions {
   }
 
  private:
+  const Gates& readers_;
   LookupTable<Region> table_;
   std::atomic<bool> any_unreachable_{false};
 };

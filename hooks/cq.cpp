@@ -48,7 +48,7 @@ int destroy_cq(ibv_cq* cq) {
 int poll_cq(ibv_cq* cq, int count, ibv_wc* wc) {
   const Context& state = Context::of(cq->context);
   ShadowCq* shadow = state.cqs.find(cq->handle);
-  return shadow != nullptr ? shadow->poll(count, wc) : state.vendor().poll_cq(cq, count, wc);
+  return shadow != nullptr ? shadow->poll(cq, count, wc) : state.vendor().poll_cq(cq, count, wc);
 }
 
 [[gnu::noinline]] int arm_shadow(ShadowCq& shadow, int solicited_only) {

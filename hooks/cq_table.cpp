@@ -14,7 +14,7 @@ ShadowCq& CqTable::shadow(ibv_cq* cq) {
   const Guard guard(lock_);
   if (const auto found = shadows_.find(cq); found != shadows_.end()) return *found->second;
 
-  if (cq->handle >= size_) {
+  if (cq->handle >= first_slots_.size() && cq->handle >= size_) {
     Slots grown(std::bit_ceil(size_t{cq->handle} + 64));
     for (uint32_t i = 0; i < size_; ++i) grown[i] = slots_.load()[i].load();
     Slots& current = generations_.emplace_back(std::move(grown));
@@ -26,7 +26,7 @@ ShadowCq& CqTable::shadow(ibv_cq* cq) {
     fresh->extended = std::make_unique<ExtendedPoller>(*fresh, *reinterpret_cast<ibv_cq_ex*>(cq));
   }
   ShadowCq& shadow = *(shadows_[cq] = std::move(fresh));
-  slots_.load()[cq->handle] = &shadow;
+  slot(cq->handle) = &shadow;
   if (shadow.extended) shadow.extended->take_over();
   return shadow;
 }
@@ -43,14 +43,14 @@ void CqTable::destroy(ibv_cq* cq) {
   std::unique_lock guard(lock_);
   auto shadow_node = shadows_.extract(cq);
   auto extended_node = extended_.extract(cq);
-  if (shadow != nullptr) slots_.load()[handle] = nullptr;
+  if (shadow != nullptr) slot(handle) = nullptr;
   guard.unlock();
   const int error = host_.device.ops.destroy_cq(cq);
   if (error == 0) return;
   guard.lock();
   shadows_.insert(std::move(shadow_node));
   extended_.insert(std::move(extended_node));
-  if (shadow != nullptr) slots_.load()[handle] = shadow;
+  if (shadow != nullptr) slot(handle) = shadow;
   fail(errno_of(error));
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <memory>
 #include <optional>
@@ -7,7 +8,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "emul/completion_queue.h"
+#include "emul/engine.h"
 #include "hooks/cq_ex.h"
 
 namespace verbshim {
@@ -25,6 +26,9 @@ class CqTable {
   explicit CqTable(Host& host) : host_(host) {}
 
   [[nodiscard]] ShadowCq* find(uint32_t handle) const {
+    if (handle < first_slots_.size()) [[likely]] {
+      return first_slots_[handle].load(std::memory_order_acquire);
+    }
     if (handle >= size_.load(std::memory_order_acquire)) return nullptr;
     return slots_.load(std::memory_order_acquire)[handle].load(std::memory_order_acquire);
   }
@@ -38,7 +42,13 @@ class CqTable {
  private:
   using Slots = std::vector<std::atomic<ShadowCq*>>;
 
+  std::atomic<ShadowCq*>& slot(uint32_t handle) {
+    return handle < first_slots_.size() ? first_slots_[handle] : slots_.load()[handle];
+  }
+
   Host& host_;
+  // Programs make their CQs early, and a slot in place saves each poll two loads.
+  std::array<std::atomic<ShadowCq*>, 256> first_slots_{};
   std::atomic<uint32_t> size_{0};
   std::atomic<std::atomic<ShadowCq*>*> slots_{nullptr};
 

@@ -78,7 +78,7 @@ int post_srq_ops(ibv_srq* srq, ibv_ops_wr* op, ibv_ops_wr** bad_op) {
 }
 
 int post_srq_recv(ibv_srq* srq, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
-  if (srq->handle == kProxyHandle) return SrqProxy::of(srq)->queue().post(wr, bad_wr);
+  if (srq->handle == kProxyHandle) return reinterpret_cast<SrqProxy*>(srq)->queue->post(wr, bad_wr);
   return Context::of(srq->context).vendor().post_srq_recv(srq, wr, bad_wr);
 }
 

@@ -159,11 +159,6 @@ void Pool::on_operation_done(Connection& connection, const ibv_wc& wc) {
 }
 
 void Pool::rewind(Flow& flow) {
-  for (Request* request = flow.messages.front(); request != nullptr; request = request->next) {
-    request->record.kind = wire::Kind::message;
-  }
-  // It may have been made an offer and then found no room.
-  if (!flow.unsent.empty()) flow.unsent.front()->record.kind = wire::Kind::message;
   flow.unsent.prepend(flow.messages);
   flow.in_flight = 0;
   flow.offers = 0;

@@ -44,7 +44,8 @@ void Pool::equip(Connection& connection, ibv_pd* pd, uint32_t max_sge) {
   connection.lane = std::ranges::find_if(lanes_, roomy) - lanes_.begin();
   if (connection.lane == lanes_.size()) {
     add_lane(std::min(kLaneEntries, host_.device.limits().max_cqe));
-    gate_.chores = 1;
+    has_more_lanes_ = true;
+    review_chores();
   }
   connection.create_qp(pd, lanes_[connection.lane].cq.get(), max_sge);
   lanes_[connection.lane].room -= needed;

@@ -29,7 +29,12 @@ void Connection::create_qp(ibv_pd* pd, ibv_cq* cq, uint32_t max_sge) {
   const bool lands = direct && !active;
   const bool operates = direct && active;
   frames_.emplace(device_, pd, size_t{2} * depth * wire::kFrameBytes);
-  memory_ = frames_->data();
+  const auto cursor = [&](size_t first) {
+    std::byte* start = frames_->data() + first * wire::kFrameBytes;
+    return Cursor{start, start, start + (depth - size_t{1}) * wire::kFrameBytes};
+  };
+  sending_ = cursor(0);
+  posting_ = taking_ = cursor(depth);
   max_recv_sge_ = lands ? max_sge : 1;
   ibv_qp_cap cap{.max_send_wr = depth + (operates ? kMostOperations : 0),
                  .max_recv_wr = depth + (lands ? wire::kMostOffers : 0),
@@ -39,6 +44,7 @@ void Connection::create_qp(ibv_pd* pd, ibv_cq* cq, uint32_t max_sge) {
   qp_ = device_.create_hidden_qp(pd, cq, cq, cap);
 
   send_sge_.lkey = frames_->lkey();
+  send_wr_.wr_id = wr_id(index, Work::frame);
   send_wr_.sg_list = &send_sge_;
   send_wr_.num_sge = 1;
   send_wr_.opcode = IBV_WR_SEND;
@@ -73,23 +79,25 @@ void Connection::start_sending(uint8_t peer_depth, uint8_t reads_out, uint8_t re
 }
 
 bool Connection::send_frame(uint32_t bytes) {
-  std::byte* start = next_frame();
+  std::byte* start = sending_.advance();
   const wire::FrameHeader header{.posted = posted_, .data_seen = data_seen, .flags = flags};
   memcpy(start, &header, sizeof(header));
   ++frames_sent_;
   ++sent_;
-  const bool signalled = (frames_sent_ & (depth / 2 - 1)) == 0 || flags != 0 || must_confirm;
   send_sge_.addr = reinterpret_cast<uintptr_t>(start);
   send_sge_.length = bytes;
-  send_wr_.wr_id = wr_id(index, Work::frame, frames_sent_);
-  send_wr_.send_flags = signalled ? IBV_SEND_SIGNALED : 0;
+  send_wr_.send_flags = 0;
+  if ((frames_sent_ & (depth / 2 - 1)) == 0 || flags != 0 || must_confirm) [[unlikely]] {
+    send_wr_.wr_id = wr_id(index, Work::frame, frames_sent_);
+    send_wr_.send_flags = IBV_SEND_SIGNALED;
+    flags &= ~wire::FrameHeader::kPing;
+    flags_sent = flags;
+    if (std::exchange(must_confirm, false)) unconfirmed_ = frames_sent_;
+  }
   announced_ = posted_;
   data_unanswered = 0;
-  flags &= ~wire::FrameHeader::kPing;
-  flags_sent = flags;
   // A full frame may have left acks behind.
   must_send = !owing.empty();
-  if (std::exchange(must_confirm, false)) unconfirmed_ = frames_sent_;
   ibv_send_wr* bad = nullptr;
   return device_.ops.post_send(qp(), &send_wr_, &bad) == 0;
 }
@@ -111,15 +119,20 @@ bool Connection::take_credit(uint16_t posted) {
   return true;
 }
 
+bool Connection::post_frame_receive() {
+  recv_sge_.addr = reinterpret_cast<uintptr_t>(posting_.advance());
+  ++frames_posted_;
+  ++posted_;
+  ibv_recv_wr* bad = nullptr;
+  return device_.ops.post_recv(qp(), &recv_wr_, &bad) == 0;
+}
+
 bool Connection::replenish() {
   const uint16_t wanted = taking_offers ? kFramesAmongLandings : depth;
   // A frame receive must follow the last landing, or the peer could be left with no credit.
   bool ends_in_landing = !landings.empty() && uint16_t(landings.back().position + 1) == posted_;
-  while (uint16_t(frames_posted_ - frames_taken_) < wanted || ends_in_landing) {
-    recv_sge_.addr = reinterpret_cast<uintptr_t>(frame(depth + (frames_posted_++ & (depth - 1))));
-    ibv_recv_wr* bad = nullptr;
-    if (device_.ops.post_recv(qp(), &recv_wr_, &bad) != 0) return false;
-    ++posted_;
+  while (frames_posted_ < wanted || ends_in_landing) {
+    if (!post_frame_receive()) return false;
     ends_in_landing = false;
   }
   return true;
@@ -131,7 +144,7 @@ bool Connection::post_landing(Loan& target_sges, uint16_t& landing_position) {
                  .sg_list = target_sges.sges.data(),
                  .num_sge = static_cast<int>(target_sges.receive.sge_count)};
   // Soft-iWARP refuses an empty list. A peer that fills this byte spoils only its own frame.
-  ibv_sge spare{reinterpret_cast<uintptr_t>(frame(depth)), 1, frames_->lkey()};
+  ibv_sge spare{reinterpret_cast<uintptr_t>(taking_.first), 1, frames_->lkey()};
   if (wr.num_sge == 0) {
     wr.sg_list = &spare;
     wr.num_sge = 1;

@@ -169,12 +169,13 @@ class Connection : public Link<Busy>, public Link<Postponed> {
   }
   [[nodiscard]] bool all_frames_done() const { return frames_sent_ == frames_done_; }
   [[nodiscard]] bool has_credit_to_return() const { return posted_ != announced_; }
-  // Whether the peer may be about to run out.
+  // Whether the peer may be about to run out. With exactly half of the least depth left, a frame
+  // that returned credit would earn one in return, and so on beside every message.
   [[nodiscard]] bool must_return_credit() const {
     const uint16_t left = announced_ - received_ - (landings.size() - grants_unsent);
-    return has_credit_to_return() && left <= (taking_offers ? 1 : depth / 2);
+    return left < depth / 2 && (left < 2 || !taking_offers) && has_credit_to_return();
   }
-  [[nodiscard]] std::byte* next_frame() const { return frame(frames_sent_ & (depth - 1)); }
+  [[nodiscard]] std::byte* next_frame() const { return sending_.next; }
   bool send_frame(uint32_t bytes);
   void frame_done(uint16_t count) {
     frames_done_ = count;
@@ -191,26 +192,41 @@ class Connection : public Link<Busy>, public Link<Postponed> {
   void count_landing() { ++received_; }
   const std::byte* take_frame() {
     ++received_;
-    return frame(depth + (frames_taken_++ & (depth - 1)));
+    --frames_posted_;
+    return taking_.advance();
   }
-  bool replenish();
+  [[gnu::noinline]] bool replenish();
+  // All that replenish() has to do after one frame on a shared connection.
+  bool post_frame_receive();
   bool post_landing(Loan& target_sges, uint16_t& landing_position);
 
  private:
-  [[nodiscard]] std::byte* frame(uint32_t number) const {
-    return memory_ + size_t{number} * wire::kFrameBytes;
-  }
+  // A place that goes round `depth` frames.
+  struct Cursor {
+    std::byte* next = nullptr;
+    std::byte* first = nullptr;
+    std::byte* last = nullptr;
+
+    std::byte* advance() {
+      return std::exchange(next, next == last ? first : next + wire::kFrameBytes);
+    }
+  };
+
   void move_to(ibv_qp_state next, uint8_t reads_out, uint8_t reads_in);
 
   const Device& device_;
   std::optional<PinnedBuffer> frames_;  // `depth` to send, then `depth` to receive.
   Owned<ibv_qp> qp_;
-  std::byte* memory_ = nullptr;
+  Cursor sending_;
+  Cursor posting_;
+  Cursor taking_;
   uint32_t max_recv_sge_ = 1;
   ibv_sge send_sge_{};
   ibv_send_wr send_wr_{};
   ibv_sge recv_sge_{};
   ibv_recv_wr recv_wr_{};
+
+  uint32_t frames_posted_ = 0;  // And not yet taken.
 
   // All of these wrap.
   uint16_t sent_ = 0;
@@ -220,8 +236,6 @@ class Connection : public Link<Busy>, public Link<Postponed> {
   uint16_t received_ = 0;
   uint16_t frames_sent_ = 0;
   uint16_t frames_done_ = 0;
-  uint16_t frames_posted_ = 0;
-  uint16_t frames_taken_ = 0;
   std::optional<uint16_t> unconfirmed_;
 };
 

@@ -1,8 +1,6 @@
 // The pool as an engine: its life, its completions, and its turn on the background thread.
 #include "emul/pool/pool.h"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <numeric>
 
@@ -11,18 +9,13 @@
 namespace verbshim {
 namespace {
 
-constexpr int kMostBatchesInAPass = 64;
 constexpr int kMostCmEventsInATurn = 64;
 constexpr uint32_t kFirstLaneConnections = 64;
-// An ack waits this many polls for a reply to ride on. Many programs poll a queue dry first.
-constexpr int kPollsBeforeAck = 8;
 
 // Frames are pinned, and a full pool must leave the program half of what it may lock.
 uint8_t frames_per_connection(const Options& options) {
-  rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
-  getrlimit(RLIMIT_MEMLOCK, &limit);
   const uint64_t affordable =
-      limit.rlim_cur / 2 / options.pool_size / (uint64_t{2} * wire::kFrameBytes);
+      lockable_bytes() / 2 / options.pool_size / (uint64_t{2} * wire::kFrameBytes);
   return static_cast<uint8_t>(
       std::bit_floor(std::clamp<uint64_t>(affordable, wire::kLeastDepth, wire::kMostDepth)));
 }
@@ -70,37 +63,50 @@ void Pool::open() {
   listeners_.emplace(host_.device, cm_.emplace(std::move(channel)));
 }
 
-void Pool::absorb(int count, Harvest& harvest) {
+// Lends the pool a poller's array while `take` runs, and then sends and completes what is due.
+template <typename Take>
+void Pool::take_turn(Harvest& harvest, Take take) {
   struct Lending {
     Pool& pool;
     ~Lending() { pool.harvest_ = &pool.nobody_; }
   } const lending{*this};
   harvest_ = &harvest;
-
-  for (size_t lane = 0; lane < lanes_.size(); ++lane) {
-    const auto poll = [&] {
-      return gate_.poll(lanes_[lane].cq.get(), Gate::kBatch, gate_.batch.data());
-    };
-    if (lane != 0) count = poll();
-    for (int batches = 1; count > 0; ++batches) {
-      for (int i = 0; i < count; ++i) dispatch(gate_.batch[i]);
-      if (count < Gate::kBatch) break;
-      if (batches == kMostBatchesInAPass && !draining_) {
-        wake_background();
-        break;
-      }
-      count = poll();
-    }
-  }
+  take();
 
   // With no program in a poll, no reply is about to be posted.
   const bool waited = harvest.cq == nullptr || (!postponed_.empty() && --polls_left_ <= 0);
-  if (waited) {
+  if (waited) [[unlikely]] {
     while (!postponed_.empty()) busy_.push_back(postponed_.pop_front());
   }
   if (!busy_.empty() || !unsettled_.empty() || !plain_ready_.empty()) transmit_now(waited);
-  if (postponed_.empty()) polls_left_ = kPollsBeforeAck;
-  gate_.chores = !postponed_.empty() || lanes_.size() > 1 ? 1 : 0;
+  review_chores();
+}
+
+void Pool::absorb(int count, Harvest& harvest) {
+  take_turn(harvest, [&] {
+    walk_lanes(count, draining_, [this](int batch) {
+      for (int i = 0; i < batch; ++i) dispatch(gate_.batch[i]);
+    });
+  });
+}
+
+int Pool::finish_poll(CompletionQueue& cq, int work, int count, ibv_wc* wc) {
+  if (!has_more_lanes_) [[likely]] {
+    if (work - gate_.chores == 1) return finish_lone(cq, count, wc);
+    if (work == Gate::kChores && polls_left_ > 1) {
+      --polls_left_;
+      return lock().unlock_returning(0);
+    }
+  }
+  return cq.harvest_from(gate_, work, count, wc);
+}
+
+// One function, since for a lone frame the calls would cost a quarter of the work. Whatever it
+// seldom needs is declared noinline.
+[[gnu::flatten, gnu::noinline]] int Pool::finish_lone(CompletionQueue& cq, int count, ibv_wc* wc) {
+  return cq.harvest_with(gate_, count, wc, [this](Harvest& harvest) {
+    take_turn(harvest, [this] { dispatch(gate_.batch[0]); });
+  });
 }
 
 void Pool::drain() {

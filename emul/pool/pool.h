@@ -56,7 +56,8 @@ class Pool final : public Engine, private Quota::Holder {
 
   // sending.cpp
   Flow& flow_to(Sender& sender, const Destination& destination, uint32_t number);
-  [[gnu::always_inline]] void enqueue(Flow& flow, Request& request) {
+  // `is_last` says that the program is posting nothing behind it.
+  [[gnu::always_inline]] void enqueue(Flow& flow, Request& request, bool is_last) {
     request.sequence = flow.peer.next_sequence;
     // RDMA takes no number, unless a message follows it.
     if ((request.traits & Request::kOperation) == 0 ||
@@ -64,6 +65,7 @@ class Pool final : public Engine, private Quota::Holder {
       ++flow.peer.next_sequence;
     }
     const bool was_empty = flow.unsent.empty();
+    if (was_empty && is_last && send_alone(flow, request)) return;
     flow.unsent.push_back(request);
     // Behind others it is on its way already, unless it makes a frame worth sending.
     const bool fills_frame = flow.state == Flow::State::open &&
@@ -86,6 +88,8 @@ class Pool final : public Engine, private Quota::Holder {
   static constexpr uint32_t kMostPlainSends = 256;
   // Past this many unanswered frames, messages wait to share the next one.
   static constexpr uint8_t kEagerFrames = 4;
+  // An ack waits this many polls for a reply to ride on. Many programs poll a queue dry first.
+  static constexpr int kPollsBeforeAck = 8;
   struct PlainSend {
     Flow* flow = nullptr;  // Null if it was given up.
     Sender* sender = nullptr;
@@ -93,12 +97,24 @@ class Pool final : public Engine, private Quota::Holder {
 
   // pool.cpp
   void absorb(int count, Harvest& harvest) override;
+  int finish_poll(CompletionQueue& cq, int work, int count, ibv_wc* wc) override;
+  int finish_lone(CompletionQueue& cq, int count, ibv_wc* wc);
+  template <typename Take>
+  void take_turn(Harvest& harvest, Take take);
+  void review_chores() {
+    gate_.chores = !postponed_.empty() || has_more_lanes_ ? Gate::kChores : 0;
+  }
+  void postpone(Connection& connection) {
+    if (postponed_.empty()) polls_left_ = kPollsBeforeAck;
+    postponed_.push_back(connection);
+    gate_.chores = Gate::kChores;
+  }
   void drain();
   void dispatch(const ibv_wc& wc);
   Time housekeep(Time now) override;
   void ask_for_room() override;
   [[nodiscard]] uint64_t identity() const override { return id_; }
-  void call_background();
+  [[gnu::noinline]] void call_background();
   void due_at(Time time) { next_due_ = std::min(next_due_, time); }
   Clock::duration jitter(Clock::duration around);
 
@@ -115,48 +131,51 @@ class Pool final : public Engine, private Quota::Holder {
     return uint8_t(connection.data_sent - connection.data_answered) < kEagerFrames ||
            connection.backlog >= wire::kMostCopied;
   }
-  void find_way(Flow& flow);
+  [[gnu::noinline]] void find_way(Flow& flow);
   void transmit_now(bool with_postponed);
   static bool must_speak(const Connection& connection) {
     return connection.must_send || connection.flags != connection.flags_sent ||
            connection.data_unanswered > 1 || connection.must_return_credit();
   }
-  void pump(Connection& connection, bool with_postponed);
+  [[gnu::noinline]] void pump(Connection& connection, bool with_postponed);
   bool send_granted(Connection& connection);
   void write_acks(Connection& connection, wire::Writer& writer);
   bool write_flows(Connection& connection, wire::Writer& writer);
   bool write_messages(Flow& flow, wire::Writer& writer, bool& wrote);
   void write_open(Flow& flow, wire::Writer& writer);
-  Request* next_message(Flow& flow);
+  std::optional<wire::Kind> next_message(Flow& flow);
   bool copy_payload(const Sender& sender, const Request& request, std::byte* to) const;
   ibv_wc_status expose(Sender& sender, Request& request);
   void post_operation(Flow& flow);
   void fail_front(Flow& flow, ibv_wc_status status);
 
   // runs.cpp. Each returns whether it took anything.
+  bool send_alone(Flow& flow, Request& request);
   bool write_run(Flow& flow, wire::Writer& writer);
   bool deliver_run(Connection& connection, wire::Reader& reader);
+  const std::byte* payload_of(const Sender& sender, const Request& request);
 
   // acks.cpp
   bool on_ack(Connection& connection, const wire::Ack& ack);
-  bool on_stop(Flow& flow, const wire::Ack& ack);
+  [[gnu::noinline]] bool on_stop(Flow& flow, const wire::Ack& ack);
   bool stall(Flow& flow, wire::Verdict verdict, uint32_t rnr_timer);
   static bool on_grant(Connection& connection, const wire::Grant& grant);
-  void on_operation_done(Connection& connection, const ibv_wc& wc);
+  [[gnu::noinline]] void on_operation_done(Connection& connection, const ibv_wc& wc);
   void rewind(Flow& flow);
   void fail_flow(Flow& flow, ibv_wc_status status);
   void learn(Sender& sender, const PeerKey& key, uint64_t incarnation, uint64_t pool);
 
   // receiving.cpp
   void on_receive(Connection& connection, const ibv_wc& wc);
+  [[gnu::noinline]] void distrust(Connection& connection);
   void answer(Connection& connection);
-  bool on_message(Connection& connection, const wire::Message& message,
-                  std::span<const std::byte> payload);
+  [[gnu::noinline]] bool on_message(Connection& connection, const wire::Message& message,
+                                    std::span<const std::byte> payload);
   bool admits(Binding& binding, const wire::Message& message, uint32_t sequence);
   bool on_offer(Binding& binding, const wire::Message& offer, const ReceiveQueue::Arrival& arrival,
                 uint32_t sequence);
-  bool on_landing(Connection& connection, const ibv_wc& wc);
-  bool on_open(Connection& connection, const wire::Open& open);
+  [[gnu::noinline]] bool on_landing(Connection& connection, const ibv_wc& wc);
+  [[gnu::noinline]] bool on_open(Connection& connection, const wire::Open& open);
   Inflow* find_inflow(Receiver& receiver, uint64_t id, uint32_t first);
   void refuse(Binding& binding, wire::Verdict verdict);
   void refuse(Binding& binding, ReceiveQueue::Outcome outcome);
@@ -165,8 +184,8 @@ class Pool final : public Engine, private Quota::Holder {
 
   // plain.cpp
   void go_plain(Flow& flow);
-  void send_plain();
-  void on_plain_done(const ibv_wc& wc);
+  [[gnu::noinline]] void send_plain();
+  [[gnu::noinline]] void on_plain_done(const ibv_wc& wc);
 
   // connecting.cpp
   Connection& new_connection();
@@ -185,7 +204,7 @@ class Pool final : public Engine, private Quota::Holder {
   void note_live_host(const Ip& address, Time now);
   void give_up(Flow& flow, const char* why);
   Flow& abandon_attempt(Connection& connection);
-  void mark_open(Connection& connection, Time now);
+  [[gnu::noinline]] void mark_open(Connection& connection, Time now);
 
   // accepting.cpp
   void on_request(const CmEvent& event, Time now);
@@ -203,10 +222,10 @@ class Pool final : public Engine, private Quota::Holder {
   void grant_places(Time now);
   bool take_place(const Connection* request);
   void make_room(uint32_t wanted, const Connection* oldest_request, Time now);
-  void begin_closing(Connection& connection);
+  [[gnu::noinline]] void begin_closing(Connection& connection);
 
   // upkeep.cpp
-  void break_connection(Connection& connection, const char* why);
+  [[gnu::noinline]] void break_connection(Connection& connection, const char* why);
   void watch_connection(Connection& connection, Time now);
   void watch_open(Connection& connection, Time now);
   void watch_flow(Flow& flow, Time now);
@@ -250,6 +269,7 @@ class Pool final : public Engine, private Quota::Holder {
   Harvest* harvest_ = &nobody_;
   List<Connection, Postponed> postponed_;  // Their acks wait for a reply to ride on.
   int polls_left_ = 0;
+  bool has_more_lanes_ = false;
   bool draining_ = false;
   bool enlisted_ = false;  // Guarded by the list of open pools.
   bool warned_of_protocol_ = false;

@@ -50,7 +50,7 @@ inline void Pool::answer(Connection& connection) {
       must_speak(connection)) {
     busy_.push_back(connection);
   } else if (!connection.owing.empty()) {
-    postponed_.push_back(connection);
+    postpone(connection);
   }
 }
 
@@ -85,13 +85,15 @@ void Pool::on_receive(Connection& connection, const ibv_wc& wc) {
       if ((header.flags & FrameHeader::kPing) != 0) connection.must_send = true;
       if ((header.flags & FrameHeader::kClosing) != 0) begin_closing(connection);
     }
-    if (sound && connection.is_open() && !connection.replenish()) {
+    if (sound && connection.is_open() &&
+        !(connection.direct ? connection.replenish() : connection.post_frame_receive())) {
       break_connection(connection, "the device refused a receive");
     }
   }
-  if (sound) [[likely]] {
-    return answer(connection);
-  }
+  sound ? answer(connection) : distrust(connection);
+}
+
+void Pool::distrust(Connection& connection) {
   connection.distrusted = true;
   if (connection.is_open()) {
     log(std::exchange(warned_of_protocol_, true) ? LogLevel::info : LogLevel::warn,
@@ -101,8 +103,8 @@ void Pool::on_receive(Connection& connection, const ibv_wc& wc) {
   break_connection(connection, nullptr);
 }
 
-inline bool Pool::on_message(Connection& connection, const wire::Message& message,
-                             std::span<const std::byte> payload) {
+bool Pool::on_message(Connection& connection, const wire::Message& message,
+                      std::span<const std::byte> payload) {
   if (message.channel >= connection.bindings.size()) return false;
   Binding* found = connection.bindings[message.channel].get();
   if (found == nullptr) return false;

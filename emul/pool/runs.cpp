@@ -4,36 +4,88 @@
 #include "emul/srq/receive_run.h"
 
 namespace verbshim {
+namespace {
+
+// Returns the end of what it wrote.
+[[gnu::always_inline]] inline std::byte* write_message(Request& request, uint16_t channel,
+                                                       const std::byte* payload, std::byte* to) {
+  const size_t length = request.record.length;
+  request.is_ordinary = false;
+  request.transmitted = true;
+  memcpy(to, &request.record, sizeof(wire::Message));
+  memcpy(to + offsetof(wire::Message, channel), &channel, sizeof(channel));
+  return static_cast<std::byte*>(memcpy(to + sizeof(wire::Message), payload, length)) + length;
+}
+
+}  // namespace
+
+// Returns null unless the request is ordinary and the CPU may read its payload.
+[[gnu::always_inline]] inline const std::byte* Pool::payload_of(const Sender& sender,
+                                                                const Request& request) {
+  if (!request.is_ordinary) return nullptr;
+  if (request.is_inline) return request.inline_data;
+  const ibv_sge& sge = *request.sges;
+  Window& window = gate_.window;
+  // Senders in different protection domains share the pool's window.
+  const uint64_t key = uint64_t{sender.pd_handle} << 32 | sge.lkey;
+  if (window.key != key) [[unlikely]] {
+    window = host_.regions.window(sge.lkey, sender.pd_handle, false);
+    if (window.key == Window::kNoKey) return nullptr;
+    window.key = key;
+  }
+  return window.covers(sge.addr, sge.length) ? window.at(sge.addr) : nullptr;
+}
+
+// A message with nothing before it needs no place in any queue: it gets a frame at once.
+[[gnu::flatten]] bool Pool::send_alone(Flow& flow, Request& request) {
+  if (flow.state != Flow::State::open || flow.needs_open || flow.paused || flow.offers_only ||
+      flow.in_flight >= flow.window) {
+    return false;
+  }
+  Connection& connection = *flow.connection;
+  if (!connection.is_open() || connection.direct || connection.flags != 0 ||
+      !connection.ready.empty() || !wants_data(connection) || !connection.has_free_frame() ||
+      connection.credits() <= 1) {
+    return false;
+  }
+  const std::byte* payload = payload_of(flow.sender, request);
+  if (payload == nullptr) return false;
+
+  flow.messages.push_back(request);
+  ++flow.in_flight;
+  ++connection.data_sent;
+  connection.backlog = 0;
+  counters_.messages_sent.add();
+  counters_.bytes_copied.add(request.record.length);
+  wire::Writer writer(connection.next_frame());
+  writer.skip(write_message(request, flow.channel, payload, writer.next()) - writer.next());
+  if (!connection.owing.empty()) {
+    write_acks(connection, writer);
+    List<Connection, Postponed>::remove(connection);
+    review_chores();
+  }
+  if (!connection.send_frame(writer.size())) [[unlikely]] {
+    break_connection(connection, "the device refused a send");
+  } else if (connection.must_send) [[unlikely]] {
+    busy_.push_back(connection);
+  }
+  return true;
+}
 
 bool Pool::write_run(Flow& flow, wire::Writer& writer) {
   const uint32_t most = flow.window - std::min(flow.window, flow.in_flight);
   const uint16_t channel = flow.channel;
+  const Sender& sender = flow.sender;
   std::byte* const start = writer.next();
   std::byte* const end = start + writer.room();
   std::byte* next = start;
-  Window source;
   Request* last = nullptr;
   uint32_t count = 0;
   for (Request* request = flow.unsent.front(); request != nullptr && count != most;
        last = std::exchange(request, request->next), ++count) {
-    const ibv_sge& sge = *request->sges;
-    const uint64_t length = sge.length;
-    if (!request->is_ordinary || next + sizeof(wire::Message) + length > end) break;
-    const std::byte* from = request->inline_data;
-    if (!request->is_inline) {
-      if (source.key != sge.lkey) {
-        source = host_.regions.window(sge.lkey, flow.sender.pd_handle, false);
-        if (source.key != sge.lkey) break;
-      }
-      const uint64_t offset = sge.addr - source.iova;
-      if (offset > source.length || length > source.length - offset) break;
-      from = source.base + offset;
-    }
-    request->is_ordinary = false;
-    request->transmitted = true;
-    memcpy(next, &request->record, sizeof(wire::Message));
-    memcpy(next + offsetof(wire::Message, channel), &channel, sizeof(channel));
-    next = static_cast<std::byte*>(memcpy(next + sizeof(wire::Message), from, length)) + length;
+    const std::byte* payload = payload_of(sender, *request);
+    if (payload == nullptr || next + sizeof(wire::Message) + request->record.length > end) break;
+    next = write_message(*request, channel, payload, next);
   }
   if (count == 0) return false;
   flow.messages.take_from(flow.unsent, *last);
@@ -69,8 +121,8 @@ bool Pool::deliver_run(Connection& connection, wire::Reader& reader) {
     const size_t length = message.length;
     if (sizeof(message) + length > rest.left()) break;
     wc.byte_len = static_cast<uint32_t>(header + length);
-    std::byte* to = run.take(wc.byte_len, wc.wr_id);
-    if (to == nullptr) break;
+    std::byte* to = nullptr;
+    if (!run.take(wc.byte_len, wc.wr_id, to)) break;
     if (header != 0) memcpy(to, connection.grh.data(), kGrhBytes);
     memcpy(to + header, rest.skip(sizeof(message) + length) + sizeof(message), length);
     cq.emit(harvest, wc, Solicited::no);

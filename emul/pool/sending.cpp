@@ -74,7 +74,7 @@ void Pool::transmit_now(bool with_postponed) {
 void Pool::pump(Connection& connection, bool with_postponed) {
   // RDMA needs neither a frame nor a credit.
   if (connection.direct && !connection.ready.empty() && connection.is_open() &&
-      next_message(connection.ready.front()) == nullptr && !connection.ready.empty()) {
+      !next_message(connection.ready.front()) && !connection.ready.empty()) {
     connection.ready.pop_front();
   }
   while (connection.is_open()) {
@@ -118,8 +118,7 @@ void Pool::pump(Connection& connection, bool with_postponed) {
   if (connection.owing.empty()) {
     List<Connection, Postponed>::remove(connection);
   } else if (!with_postponed && connection.is_open()) {
-    postponed_.push_back(connection);
-    gate_.chores = 1;
+    postpone(connection);
   }
 }
 
@@ -194,13 +193,13 @@ inline bool Pool::write_messages(Flow& flow, wire::Writer& writer, bool& wrote) 
   } else if (flow.offers > kOffersBeforeRefill) {
     return true;
   }
-  for (Request* request = flow.unsent.front(); request != nullptr; request = flow.unsent.front()) {
-    if (request->traits != 0 || !shared || flow.offers_only) [[unlikely]] {
-      request = next_message(flow);
-      if (request == nullptr) return true;
-    }
-    if (flow.in_flight >= flow.window) return true;
-    wire::Message& record = request->record;
+  while (!flow.unsent.empty()) {
+    const bool is_simple = flow.unsent.front()->traits == 0 && shared && !flow.offers_only;
+    const auto kind = is_simple ? wire::Kind::message : next_message(flow);
+    if (!kind || flow.in_flight >= flow.window) return true;
+    Request* request = flow.unsent.front();
+    wire::Message record = request->record;
+    record.kind = *kind;
     const uint32_t bytes = record.payload_bytes();
     if (writer.room() < sizeof(wire::Open) + sizeof(record) + bytes) return false;
     if (flow.needs_open) [[unlikely]] {
@@ -214,6 +213,7 @@ inline bool Pool::write_messages(Flow& flow, wire::Writer& writer, bool& wrote) 
       continue;
     }
     request->is_ordinary = false;
+    request->record.kind = *kind;
     record.channel = flow.channel;
     writer.write(record);
     writer.skip(bytes);
@@ -243,8 +243,9 @@ void Pool::write_open(Flow& flow, wire::Writer& writer) {
   flow.needs_open = false;
 }
 
-// Deals with whatever stands before the flow's next message. Returns null if that must wait.
-Request* Pool::next_message(Flow& flow) {
+// Deals with whatever stands before the flow's next message, and says how that is to be sent,
+// unless it must wait.
+std::optional<wire::Kind> Pool::next_message(Flow& flow) {
   while (flow.state == Flow::State::open && !flow.unsent.empty()) {
     Connection& connection = *flow.connection;
     if (flow.paused || flow.holding || connection.closing() || !connection.is_open()) break;
@@ -267,10 +268,10 @@ Request* Pool::next_message(Flow& flow) {
       if (!flow.messages.empty() || connection.operations == Connection::kMostOperations) break;
       post_operation(flow);
     } else if ((request.record.flags & wire::Message::kWritten) != 0) {
-      return flow.offers == 0 ? &request : nullptr;
+      if (flow.offers == 0) return wire::Kind::message;
+      break;
     } else if ((request.traits & Request::kLarge) == 0 && flow.offers == 0 && !flow.offers_only) {
-      request.record.kind = wire::Kind::message;
-      return &request;
+      return wire::Kind::message;
     } else if (flow.offers == wire::kMostOffers) {
       break;
     } else if (const ibv_wc_status status = expose(flow.sender, request);
@@ -279,11 +280,10 @@ Request* Pool::next_message(Flow& flow) {
       request.status = status;
     } else {
       // Behind an offer a small message is offered too, which keeps the order.
-      request.record.kind = wire::Kind::offer;
-      return &request;
+      return wire::Kind::offer;
     }
   }
-  return nullptr;
+  return std::nullopt;
 }
 
 inline bool Pool::copy_payload(const Sender& sender, const Request& request, std::byte* to) const {

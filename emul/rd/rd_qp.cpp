@@ -13,8 +13,6 @@ constexpr uint32_t kPlainSends = 128;
 // Under `require` only strangers send plain UD, so it gets little memory until a group is joined.
 constexpr uint32_t kPlainDepthForStrangers = 64;
 constexpr int kMostNumbersTried = 16;
-constexpr unsigned kRemoteAccess =
-    IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
 
 std::unique_ptr<ReceiveQueue> own_queue(Host& host, ibv_qp_init_attr_ex& attr) {
   const ibv_device_attr& limits = host.device.limits();
@@ -155,13 +153,14 @@ inline Flow* RdQp::find_flow(const ibv_ah* ah, uint32_t qp_num) {
   return &pool_->flow_to(*this, *destination, qp_num);
 }
 
-[[gnu::always_inline]] inline void RdQp::enqueue(Flow& flow, const ibv_send_wr& wr, uint32_t qkey) {
+[[gnu::always_inline]] inline void RdQp::enqueue(Flow& flow, const ibv_send_wr& wr, uint32_t qkey,
+                                                 bool is_last) {
   Request& request = Sender::queue.add(wr, host_.regions);
   request.record.qkey = (qkey & kOwnQkey) != 0 ? attr_.qkey : qkey;
   if (state_.load(std::memory_order_relaxed) == IBV_QPS_ERR) [[unlikely]] {
     return pool_->finish(*this, request, IBV_WC_WR_FLUSH_ERR);
   }
-  pool_->enqueue(flow, request);
+  pool_->enqueue(flow, request, is_last);
 }
 
 int RdQp::post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr) try {
@@ -176,7 +175,7 @@ int RdQp::post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr) try {
       if (error == 0) error = EINVAL;
       break;
     }
-    enqueue(*flow, *wr, wr->wr.ud.remote_qkey);
+    enqueue(*flow, *wr, wr->wr.ud.remote_qkey, wr->next == nullptr);
   }
   if (error != 0) *bad_wr = wr;
   pool_->transmit();
@@ -193,7 +192,9 @@ int RdQp::post_all(std::span<const Work> batch) try {
   for (const Work& work : batch) {
     if (find_flow(work.ah, work.qp_num) == nullptr) return EINVAL;
   }
-  for (const Work& work : batch) enqueue(*find_flow(work.ah, work.qp_num), work.wr, work.qkey);
+  for (const Work& work : batch) {
+    enqueue(*find_flow(work.ah, work.qp_num), work.wr, work.qkey, &work == &batch.back());
+  }
   pool_->transmit();
   return 0;
 } catch (const std::exception& error) {

@@ -40,7 +40,7 @@ class RdQp final : public QueuePair, private Sender, private Receiver {
   void take_number(ibv_qp_init_attr_ex& attr, CompletionQueue& recv_cq);
   [[nodiscard]] bool can_send() const;
   Flow* find_flow(const ibv_ah* ah, uint32_t qp_num);
-  void enqueue(Flow& flow, const ibv_send_wr& wr, uint32_t qkey);
+  void enqueue(Flow& flow, const ibv_send_wr& wr, uint32_t qkey, bool is_last);
   void enter(ibv_qp_state before, ibv_qp_state state);
   void flush_receives();
 

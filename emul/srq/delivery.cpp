@@ -9,9 +9,6 @@
 namespace verbshim {
 namespace {
 
-// A flood must not keep one poll, or the background thread, here for ever.
-constexpr int kMostBatchesInAPass = 64;
-
 // Soft-RoCE completes a receive before it acknowledges it. Failing the queue pair in between would
 // leave the sender with no answer, for ever if its retries are unlimited.
 [[gnu::cold]] void let_device_acknowledge() {
@@ -29,46 +26,42 @@ bool means_too_long(ibv_wc_status status) {
 
 }  // namespace
 
-// Where a message goes if nothing about it is unusual, or null.
-[[gnu::always_inline]] inline std::byte* ReceiveQueue::usual_target(const ibv_wc& wc) const {
-  if (wc.status != IBV_WC_SUCCESS || wc.opcode != IBV_WC_RECV) return nullptr;
-  const Slot& slot = *slot_of(wc);
-  const Member& member = *slot.member;
-  if (entries_.size() <= member.steady_above || slot.sge.length != member.usual_size ||
-      messages_since(member) < member.busy_within) {
-    return nullptr;
-  }
-  const Receive& entry = entries_.front();
-  const ibv_sge& sge = entry.sges()[0];
-  const Window& window = gate_.window;
-  if (entry.sge_count == 0 || sge.lkey != window.key || wc.byte_len > sge.length) return nullptr;
-  const uint64_t offset = sge.addr - window.iova;
-  uint64_t end = 0;
-  if (__builtin_add_overflow(offset, wc.byte_len, &end) || end > window.length) return nullptr;
-  return reinterpret_cast<std::byte*>(reinterpret_cast<uintptr_t>(window.base) + offset);
+// Whether a message changes nothing but the ring, and fits the first SGE of the oldest entry.
+[[gnu::always_inline]] inline bool ReceiveQueue::is_usual(const ibv_wc& wc) const {
+  if (wc.status != IBV_WC_SUCCESS || wc.opcode != IBV_WC_RECV) return false;
+  const ibv_sge& sge = entries_.front().sges()[0];
+  const Member& member = *slot_of(wc)->member;
+  return sge.lkey == gate_.window.key && wc.byte_len <= sge.length &&
+         gate_.window.covers(sge.addr, wc.byte_len) && entries_.size() > member.steady_above &&
+         !comes_soon(member);
 }
 
-// Makes `wc` the program's. The caller posts the slot again.
-[[gnu::always_inline]] inline void ReceiveQueue::copy_usual(const Slot& slot, ibv_wc& wc,
-                                                            std::byte* to) {
-  const size_t length = wc.byte_len;
-  wc.wr_id = entries_.front().wr_id;
-  entries_.pop_front();
-  slot.member->last_message = message_number();
+// Gives `out` the entry's wr_id. The caller posts the slot again.
+[[gnu::always_inline]] inline void ReceiveQueue::copy_usual(const ibv_wc& staged, ibv_wc& out) {
+  const Slot& slot = *slot_of(staged);
+  const size_t length = staged.byte_len;
+  const Receive& entry = entries_.front();
+  std::byte* to = gate_.window.at(entry.sges()[0].addr);
   counters_.messages_received.add();
+  await_next_message(*slot.member);
   counters_.bytes_copied.add(length);
+  entries_.pop_front();
+  out = staged;
+  out.wr_id = entry.wr_id;
   memcpy(to, slot.data(), length);
 }
 
-int ReceiveQueue::finish_poll(CompletionQueue& cq, int arrived, int count, ibv_wc* wc) {
-  const ibv_wc& staged = gate_.batch[0];
-  std::byte* to = arrived == 1 && gate_.chores == 0 && count > 0 ? usual_target(staged) : nullptr;
-  Slot* slot = slot_of(staged);
-  if (to == nullptr || slot->member->cq != &cq || !cq.takes_directly()) [[unlikely]] {
-    return cq.harvest_from(gate_, arrived, count, wc);
+int ReceiveQueue::finish_poll(CompletionQueue& cq, int work, int count, ibv_wc* wc) {
+  Gate& gate = gate_;
+  const ibv_wc& staged = gate.batch[0];
+  if (work != 1 || count <= 0 || !cq.takes_directly()) [[unlikely]] {
+    return cq.harvest_from(gate, work, count, wc);
   }
-  *wc = staged;
-  copy_usual(*slot, *wc, to);
+  Slot* slot = slot_of(staged);
+  if (!is_usual(staged) || slot->member->cq != &cq) [[unlikely]] {
+    return cq.harvest_from(gate, 1, count, wc);
+  }
+  copy_usual(staged, *wc);
   if (post_recv_(slot->member->qp, &slot->wr, &refused_) != 0) [[unlikely]] {
     not_posted_again(*slot);
   }
@@ -92,23 +85,10 @@ void ReceiveQueue::absorb(int count, Harvest& harvest) {
 
 void ReceiveQueue::drain_lanes(int count, Harvest& harvest) {
   ++pass_;
-  const auto poll = [this](const Lane& lane) {
-    return gate_.poll(lane.cq.get(), Gate::kBatch, gate_.batch.data());
-  };
-  for (size_t lane = 0; lane < lanes_.size(); ++lane) {
-    if (lane != 0) count = poll(lanes_[lane]);
-    for (int batches = 1; count > 0; ++batches) {
-      measure_bursts(count);
-      for (int i = 0; i < count; ++i) absorb_one(gate_.batch[i], harvest);
-      if (count < Gate::kBatch) break;
-      // An armed lane does not fire for what it holds already, so somebody must come back.
-      if (batches == kMostBatchesInAPass && !draining_all_) {
-        wake_background();
-        break;
-      }
-      count = poll(lanes_[lane]);
-    }
-  }
+  walk_lanes(count, draining_all_, [&](int batch) {
+    measure_bursts(batch);
+    for (int i = 0; i < batch; ++i) absorb_one(gate_.batch[i], harvest);
+  });
   if (!hungry_.empty() && std::exchange(deepened_, false)) restock_hungry();
 }
 
@@ -130,14 +110,11 @@ void ReceiveQueue::measure_bursts(int count) {
 
 [[gnu::always_inline]] inline void ReceiveQueue::absorb_one(ibv_wc& wc, Harvest& harvest) {
   Slot* slot = slot_of(wc);
-  std::byte* to = usual_target(wc);
-  if (to == nullptr) [[unlikely]] {
+  if (!is_usual(wc)) [[unlikely]] {
     if (slot == nullptr) return;  // From spend_arming().
-    if (!move_window() || (to = usual_target(wc)) == nullptr) {
-      return absorb_unusual(*slot, wc, harvest);
-    }
+    if (!move_window() || !is_usual(wc)) return absorb_unusual(*slot, wc, harvest);
   }
-  copy_usual(*slot, wc, to);
+  copy_usual(wc, wc);
   slot->member->cq->emit(harvest, wc, Solicited::unknown);
   if (post_recv_(slot->member->qp, &slot->wr, &refused_) != 0) [[unlikely]] {
     not_posted_again(*slot);
@@ -160,7 +137,6 @@ void ReceiveQueue::absorb_unusual(Slot& slot, const ibv_wc& wc, Harvest& harvest
   if (wc.status != IBV_WC_SUCCESS) return absorb_error(slot, wc, harvest);
   if (dormant_) attach_deferred();
   if (member.posted == 0) deepen(member);
-  member.last_message = message_number();
 
   if (member.rejecting) {
     // Dropped.
@@ -174,7 +150,7 @@ void ReceiveQueue::absorb_unusual(Slot& slot, const ibv_wc& wc, Harvest& harvest
       // Its sender has been acknowledged, so it waits where hardware would have made it retry.
       slot.arrival = wc;
       waiting_.push_back(slot);
-      hungry_.push_back(member);
+      note_hunger(member);
       return;
     }
   }
@@ -280,9 +256,14 @@ ReceiveQueue::Outcome ReceiveQueue::refuse(const Arrival& arrival, ibv_wc_status
   return status == IBV_WC_LOC_LEN_ERR ? Outcome::too_long : Outcome::bad_memory;
 }
 
+void ReceiveQueue::await_post(Engine& caller) {
+  waiter_ = &caller.gate();
+  gate_.usual_sizes = 0;
+}
+
 ReceiveQueue::Outcome ReceiveQueue::wait_for_entry(Engine& caller) {
   counters_.srq_empty.add();
-  waiter_ = &caller.gate();
+  await_post(caller);
   return Outcome::empty;
 }
 
@@ -368,7 +349,7 @@ void ReceiveQueue::give_back(const Loan& original) {
 
 uint32_t ReceiveQueue::available(Engine& caller) {
   const Guard guard(gate_.lock);
-  if (entries_.empty()) waiter_ = &caller.gate();
+  if (entries_.empty()) await_post(caller);
   return entries_.size();
 }
 

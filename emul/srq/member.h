@@ -17,20 +17,18 @@ struct Member : Link<Joined>, Link<Hungry> {
     failed,
   };
 
-  static constexpr uint32_t kNoUsualSize = UINT32_MAX;
   static constexpr uint32_t kUnsteady = UINT32_MAX;
 
   // What every message touches.
   uint32_t posted = 0;
-  uint32_t depth = 0;                  // How many it should hold now.
-  uint32_t usual_size = kNoUsualSize;  // Of a buffer that can simply be posted again.
+  uint32_t depth = 0;  // How many it should hold now.
   // With more entries than this, a message changes nothing but the ring: its buffer is posted
   // again.
   uint32_t steady_above = kUnsteady;
   // A member with one receive shows no bursts. It is busy if two of its messages are fewer than
   // `busy_within` apart in the queue's count of messages; 0 turns that test off.
-  uint32_t busy_within = 0;
-  uint32_t last_message = UINT32_MAX / 2;
+  uint64_t busy_within = 0;
+  uint64_t busy_before = 0;  // That count after its last message, plus `busy_within`.
   ibv_qp* qp = nullptr;
   CompletionQueue* cq = nullptr;
 

@@ -66,7 +66,7 @@ void ReceiveQueue::join(Member& member, ibv_qp_init_attr_ex& attr) {
                                                           kSmallestLane, kLargestLane);
     add_lane(static_cast<int>(std::min(std::max(usual, member.reserved + 1), most_cqe)));
     --lanes_.back().room;  // For spend_arming().
-    gate_.chores = lanes_.size() > 1 ? 1 : 0;
+    gate_.chores = lanes_.size() > 1 ? Gate::kChores : 0;
   }
 
   const bool datagrams = member.type == IBV_QPT_UD;

@@ -1,8 +1,6 @@
 // The verbs that the program calls on a receive queue.
 #include "emul/srq/receive_queue.h"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <cinttypes>
 
@@ -23,9 +21,7 @@ bool always_full_depth(const Host& host) {
 
 // Optional staging must leave the program room for its own registrations.
 uint64_t budget_of(const Options& options) {
-  rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
-  getrlimit(RLIMIT_MEMLOCK, &limit);
-  return std::min<uint64_t>(options.srq_budget, limit.rlim_cur / 4);
+  return std::min<uint64_t>(options.srq_budget, lockable_bytes() / 4);
 }
 
 }  // namespace
@@ -54,24 +50,6 @@ uint32_t ReceiveQueue::most_entries(const Host& host) {
                              static_cast<uint32_t>(limits.max_cqe) - 1});
 }
 
-// Calls nothing but at its end, so that it needs no stack frame.
-int ReceiveQueue::post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
-  Lock& lock = gate_.lock;
-  if (!lock.try_lock()) [[unlikely]] {
-    return post_contended(wr, bad_wr);
-  }
-  for (; wr != nullptr; wr = wr->next) {
-    if (!has_usual_size() || wr->num_sge != 1 || wr->sg_list->length >= usual_length_ ||
-        host_.regions.any_unreachable()) [[unlikely]] {
-      return finish_post(wr, bad_wr);
-    }
-    entries_.prepare_single(*wr);
-    entries_.commit();
-  }
-  if (!hungry_.empty() || waiter_ != nullptr) return finish_post(nullptr, bad_wr);
-  return lock.unlock_returning(0);
-}
-
 [[gnu::noinline]] int ReceiveQueue::post_contended(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   gate_.lock.lock();
   return finish_post(wr, bad_wr);
@@ -80,7 +58,9 @@ int ReceiveQueue::post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
 // Called with the gate locked, and unlocks it.
 [[gnu::noinline]] int ReceiveQueue::finish_post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   std::unique_lock guard(gate_.lock, std::adopt_lock);
+  for (; wr != nullptr && is_usual(*wr, gate_); wr = wr->next) entries_.add_single(*wr);
   const int error = post_locked(wr, bad_wr);
+  if (hungry_.empty() && !host_.regions.any_unreachable()) gate_.usual_sizes = usual_sizes_;
   if (waiter_ == nullptr) [[likely]] {
     return error;
   }
@@ -94,7 +74,7 @@ int ReceiveQueue::post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
 
 inline int ReceiveQueue::post_locked(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   for (; wr != nullptr; wr = wr->next) {
-    if (has_usual_size() && static_cast<uint32_t>(wr->num_sge) <= entries_.max_sge() &&
+    if (has_usual_size(usual_sizes_) && static_cast<uint32_t>(wr->num_sge) <= entries_.max_sge() &&
         entries_.prepare(*wr).length < usual_length_ && !host_.regions.any_unreachable())
         [[likely]] {
       entries_.commit();
@@ -163,6 +143,7 @@ void ReceiveQueue::update_triggers() {
   const uint32_t most = std::min(high_water_, entries_.capacity());
   const uint32_t in_ring = most - std::min(most, entries_.loaned());
   usual_sizes_ = in_ring != 0 && !may_owe_drops_ ? in_ring - 1 : 0;
+  gate_.usual_sizes = 0;
 }
 
 void ReceiveQueue::size_buffers_for(uint32_t length) {

@@ -26,7 +26,7 @@ class ReceiveQueue final : public Engine {
 
   // For the program (receive_queue.cpp).
 
-  int post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
+  [[gnu::always_inline]] inline int post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
   void modify(const ibv_srq_attr& attr, int mask);
   ibv_srq_attr query();
   // Completes every entry as flushed, or drops them all if `cq` is null.
@@ -72,15 +72,22 @@ class ReceiveQueue final : public Engine {
 
  private:
   void absorb(int count, Harvest& harvest) override;
-  int finish_poll(CompletionQueue& cq, int arrived, int count, ibv_wc* wc) override;
+  int finish_poll(CompletionQueue& cq, int work, int count, ibv_wc* wc) override;
   void note_failure(uint32_t qp_num) override;
   Time housekeep(Time now) override;
   [[nodiscard]] bool solicited_is_hidden() const override { return true; }
   void spend_arming(Lane& lane) override;
 
   // receive_queue.cpp
-  // One compare rules out an empty queue, a full one and one deeper than ever before.
-  [[nodiscard]] bool has_usual_size() const { return entries_.size() - 1 < usual_sizes_; }
+  // One compare rules out an empty queue, a full one, one deeper than ever before, and anything
+  // that waits for a post.
+  [[nodiscard]] bool has_usual_size(uint32_t usual_sizes) const {
+    return entries_.size() - 1 < usual_sizes;
+  }
+  [[nodiscard]] bool is_usual(const ibv_recv_wr& wr, const Gate& gate) const {
+    return has_usual_size(gate.usual_sizes) && wr.num_sge == 1 &&
+           wr.sg_list->length < usual_length_;
+  }
   int post_contended(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
   int finish_post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
   int post_locked(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
@@ -99,14 +106,15 @@ class ReceiveQueue final : public Engine {
   void check_limit();
 
   // delivery.cpp
-  [[nodiscard]] std::byte* usual_target(const ibv_wc& wc) const;
-  void copy_usual(const Slot& slot, ibv_wc& wc, std::byte* to);
+  [[nodiscard]] bool is_usual(const ibv_wc& wc) const;
+  void copy_usual(const ibv_wc& staged, ibv_wc& out);
   void not_posted_again(Slot& slot) noexcept;
   bool move_window();
   void drain_lanes(int count, Harvest& harvest);
   void drain();
   void absorb_one(ibv_wc& wc, Harvest& harvest);
   void settle_loan(Slot& slot, ibv_wc wc, Harvest& harvest);
+  void await_post(Engine& caller);
   Outcome wait_for_entry(Engine& caller);
   void absorb_unusual(Slot& slot, const ibv_wc& wc, Harvest& harvest);
   void absorb_error(Slot& slot, const ibv_wc& wc, Harvest& harvest);
@@ -116,6 +124,10 @@ class ReceiveQueue final : public Engine {
   Outcome refuse(const Arrival& arrival, ibv_wc_status status, Harvest& harvest);
 
   // stocking.cpp
+  void note_hunger(Member& member) {
+    hungry_.push_back(member);
+    gate_.usual_sizes = 0;
+  }
   void recycle(Slot& slot);
   void restock(Member& member);
   void restock_quietly(Member& member);
@@ -133,11 +145,11 @@ class ReceiveQueue final : public Engine {
   void plan(Member& member);
   [[nodiscard]] uint64_t allowance() const;
   [[nodiscard]] uint64_t pinned() const;
-  [[nodiscard]] uint32_t message_number() const {
-    return static_cast<uint32_t>(counters_.messages_received.get());
+  [[nodiscard]] bool comes_soon(const Member& member) const {
+    return counters_.messages_received.own() < member.busy_before;
   }
-  [[nodiscard]] uint32_t messages_since(const Member& member) const {
-    return message_number() - member.last_message;
+  void await_next_message(Member& member) const {
+    member.busy_before = counters_.messages_received.own() + member.busy_within;
   }
   [[nodiscard]] bool needs_full_depth(const Member& member) const {
     return full_depth_ && member.type == IBV_QPT_RC;
@@ -171,7 +183,7 @@ class ReceiveQueue final : public Engine {
   ibv_recv_wr* refused_ = nullptr;  // For the vendor to write; nothing reads it.
   uint32_t limit_ = 0;
   uint32_t high_water_ = 0;     // The most entries that the queue has held.
-  uint32_t usual_sizes_ = 0;    // With 1 to this many entries, one more changes nothing.
+  uint32_t usual_sizes_ = 0;    // With 1 to this many entries, one more changes no depth.
   uint32_t usual_length_ = 0;   // Nor does the length of an entry shorter than this.
   uint32_t buffer_size_ = 0;    // Of staged buffers for connections.
   uint32_t sharing_shift_ = 0;  // 0 with one member; with several, enough to lift any limit.
@@ -201,5 +213,18 @@ class ReceiveQueue final : public Engine {
   List<Member, Hungry> hungry_;
   std::unordered_map<uint32_t, Member*> by_number_;
 };
+
+// Calls nothing but at its end, so that it needs no stack frame.
+inline int ReceiveQueue::post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+  Gate& gate = gate_;
+  if (!gate.lock.try_lock()) [[unlikely]] {
+    return post_contended(wr, bad_wr);
+  }
+  if (wr == nullptr || wr->next != nullptr || !is_usual(*wr, gate)) [[unlikely]] {
+    return finish_post(wr, bad_wr);
+  }
+  entries_.add_single(*wr);
+  return gate.lock.unlock_returning(0);
+}
 
 }  // namespace verbshim

@@ -3,22 +3,32 @@
 #include <algorithm>
 
 namespace verbshim {
+namespace {
+
+void copy_receive(const Receive& from, Receive& to) {
+  to = from;
+  std::copy_n(from.sges(), std::max(from.sge_count, 1U), to.sges());
+}
+
+}  // namespace
 
 ReceiveRing::ReceiveRing(uint32_t capacity, uint32_t max_sge)
-    : room_(capacity),
-      capacity_(capacity),
-      max_sge_(max_sge),
-      stride_((max_sge + 1) * sizeof(Receive)),
-      cells_(size_t{std::max(capacity, 1U)} * (max_sge + 1)),
-      begin_(cells_.data()),
-      end_(begin_ + cells_.size()),
-      head_(begin_),
-      tail_(begin_) {}
+    : room_(capacity), capacity_(capacity), max_sge_(max_sge) {
+  const size_t stride = sizeof(Cell) + max_sge * sizeof(ibv_sge);
+  const size_t count = std::max(capacity, 1U);
+  storage_.resize(count * stride);
+  const auto cell = [&](size_t i) {
+    return reinterpret_cast<Cell*>(&storage_[i % count * stride]);
+  };
+  for (size_t i = 0; i < count; ++i) new (cell(i)) Cell{cell(i + count - 1), cell(i + 1), {}};
+  head_ = tail_ = cell(0);
+}
 
-const Receive& ReceiveRing::prepare_list(const ibv_recv_wr& wr) {
-  Receive& entry = *tail_;
+const Receive& ReceiveRing::prepare(const ibv_recv_wr& wr) {
+  Receive& entry = tail_->receive;
   entry.wr_id = wr.wr_id;
   entry.sge_count = wr.num_sge;
+  entry.sges()[0] = {};
   uint64_t length = 0;
   for (int i = 0; i < wr.num_sge; ++i) {
     entry.sges()[i] = wr.sg_list[i];
@@ -29,7 +39,7 @@ const Receive& ReceiveRing::prepare_list(const ibv_recv_wr& wr) {
 }
 
 void ReceiveRing::pop_back() {
-  tail_ = before(tail_);
+  tail_ = tail_->previous;
   --size_;
 }
 
@@ -37,23 +47,21 @@ void ReceiveRing::resize(uint32_t capacity) {
   ReceiveRing resized(capacity, max_sge_);
   resized.room_ -= loaned();
   for (; !empty(); pop_front()) {
-    std::copy_n(head_, max_sge_ + 1, resized.tail_);
+    copy_receive(front(), resized.tail_->receive);
     resized.commit();
   }
   *this = std::move(resized);
 }
 
 void ReceiveRing::lend(Loan& loan) {
-  loan.receive = *head_;
-  std::copy_n(head_->sges(), head_->sge_count, loan.sges.begin());
+  copy_receive(front(), loan.receive);
   pop_front();
   --room_;
 }
 
 void ReceiveRing::give_back(const Loan& loan) {
-  head_ = before(head_);
-  *head_ = loan.receive;
-  std::copy_n(loan.sges.begin(), loan.receive.sge_count, head_->sges());
+  head_ = head_->previous;
+  copy_receive(loan.receive, head_->receive);
   ++size_;
   ++room_;
 }

@@ -13,7 +13,7 @@ namespace verbshim {
 
 inline constexpr uint32_t kMaxReceiveSge = 32;
 
-// One posted receive. Its SGEs follow it in memory.
+// One posted receive. Its SGEs follow it in memory; with none, an empty one does.
 struct Receive {
   uint64_t wr_id;
   uint32_t sge_count;
@@ -22,7 +22,6 @@ struct Receive {
   [[nodiscard]] const ibv_sge* sges() const { return reinterpret_cast<const ibv_sge*>(this + 1); }
   ibv_sge* sges() { return reinterpret_cast<ibv_sge*>(this + 1); }
 };
-static_assert(sizeof(Receive) == sizeof(ibv_sge));
 
 // A receive that has left the ring to be posted on a real queue pair.
 struct Loan {
@@ -41,25 +40,26 @@ class ReceiveRing {
   [[nodiscard]] uint32_t max_sge() const { return max_sge_; }
   [[nodiscard]] uint32_t loaned() const { return capacity_ - room_; }
   [[nodiscard]] bool full() const { return size_ >= room_; }
-  [[nodiscard]] const Receive& front() const { return *head_; }
+  [[nodiscard]] const Receive& front() const { return head_->receive; }
 
   // Writes the next entry, which commit() then adds.
-  const Receive& prepare(const ibv_recv_wr& wr) {
-    return wr.num_sge == 1 ? prepare_single(wr) : prepare_list(wr);
-  }
-  const Receive& prepare_single(const ibv_recv_wr& wr) {
-    Receive& entry = *tail_;
-    const ibv_sge& sge = *wr.sg_list;
-    entry = {.wr_id = wr.wr_id, .sge_count = 1, .length = sge.length};
-    entry.sges()[0] = sge;
-    return entry;
-  }
+  const Receive& prepare(const ibv_recv_wr& wr);
   void commit() {
-    tail_ = after(tail_);
+    tail_ = tail_->next;
     ++size_;
   }
+  // Both at once, for a request with one SGE.
+  void add_single(const ibv_recv_wr& wr) {
+    const ibv_sge& sge = *wr.sg_list;
+    Receive& entry = tail_->receive;
+    commit();
+    entry.sge_count = 1;
+    entry.length = sge.length;
+    entry.sges()[0] = sge;
+    entry.wr_id = wr.wr_id;
+  }
   void pop_front() {
-    head_ = after(head_);
+    head_ = head_->next;
     --size_;
   }
   void pop_back();
@@ -71,25 +71,20 @@ class ReceiveRing {
   void give_back(const Loan& loan);
 
  private:
-  const Receive& prepare_list(const ibv_recv_wr& wr);
-  [[nodiscard]] Receive* after(Receive* entry) const {
-    entry = reinterpret_cast<Receive*>(reinterpret_cast<std::byte*>(entry) + stride_);
-    return entry == end_ ? begin_ : entry;
-  }
-  [[nodiscard]] Receive* before(Receive* entry) const {
-    return (entry == begin_ ? end_ : entry) - (max_sge_ + 1);
-  }
+  // Linked, so that a step needs no test for the end. Room for the SGEs follows each.
+  struct Cell {
+    Cell* previous;
+    Cell* next;
+    Receive receive;
+  };
 
   uint32_t size_ = 0;
   uint32_t room_;  // The capacity less the loans.
   uint32_t capacity_;
   uint32_t max_sge_;
-  size_t stride_;
-  std::vector<Receive> cells_;
-  Receive* begin_;
-  Receive* end_;
-  Receive* head_;
-  Receive* tail_;
+  std::vector<std::byte> storage_;
+  Cell* head_;
+  Cell* tail_;
 };
 
 ibv_wc_status scatter_list(const Regions& regions, uint32_t pd, const Receive& receive,

@@ -17,6 +17,7 @@ SharedQueue::SharedQueue(Host& host, ibv_pd* pd, ibv_srq_attr& attr, void* srq_c
     : queue_(host, pd, checked_entries(host, attr), std::max(attr.max_sge, 1U), srq()) {
   attr.max_sge = std::max(attr.max_sge, 1U);
   proxy_.owner = this;
+  proxy_.queue = &queue_;
   proxy_.srq.context = host.device.context();
   proxy_.srq.srq_context = srq_context;
   proxy_.srq.pd = pd;

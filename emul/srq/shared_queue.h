@@ -13,6 +13,7 @@ class SharedQueue;
 struct SrqProxy {
   ibv_srq srq;
   SharedQueue* owner;
+  ReceiveQueue* queue;  // The owner's.
 
   static SharedQueue* of(ibv_srq* srq) {
     return srq->handle == kProxyHandle ? reinterpret_cast<SrqProxy*>(srq)->owner : nullptr;

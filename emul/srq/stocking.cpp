@@ -28,18 +28,15 @@ uint64_t ReceiveQueue::pinned() const {
 void ReceiveQueue::plan(Member& member) {
   const bool receiving = member.state == Member::State::receiving;
   member.depth = receiving ? std::min(member.wanted, high_water_) : 0;
-  member.usual_size = receiving && !lending_ && member.type != IBV_QPT_UD && buffer_size_ != 0
-                          ? member.staging->buffer_size()
-                          : Member::kNoUsualSize;
   member.steady_above = Member::kUnsteady;
   deepest_ = std::max(deepest_, member.wanted);
-  if (member.posted < member.depth) hungry_.push_back(member);
+  if (member.posted < member.depth) note_hunger(member);
 }
 
 void ReceiveQueue::deepen(Member& member) {
   // Only a member that had all it wanted has shown that it wants too little.
   if (member.wanted >= member.ring || member.depth < member.wanted) return;
-  if (member.depth == 1 && messages_since(member) >= kBusyWithin) return;
+  if (member.depth == 1 && !comes_soon(member)) return;
   member.wanted = std::min(member.ring, member.wanted * kGrowthFactor);
   member.busy = true;
   deepened_ = true;
@@ -104,9 +101,12 @@ void ReceiveQueue::recycle(Slot& slot) {
     return;
   }
   restock_quietly(member);
-  const bool steady = member.posted != 0 && member.posted <= member.depth;
+  // Buffers only grow, so if the one held longest has today's size, all have.
+  const bool steady = member.posted != 0 && member.posted <= member.depth && !lending_ &&
+                      member.type != IBV_QPT_UD && member.slots.front().sge.length == buffer_size_;
   const bool may_deepen = member.posted == 1 && member.wanted == 1 && starved_until_ == 0;
   member.busy_within = may_deepen ? kBusyWithin : 0;
+  await_next_message(member);
   member.steady_above =
       steady ? std::max(limit_, member_count_ > 1 ? 1 : member.posted) : Member::kUnsteady;
 }
@@ -230,7 +230,7 @@ void ReceiveQueue::restock(Member& member) {
   if (satisfied) {
     List<Member, Hungry>::remove(member);
   } else {
-    hungry_.push_back(member);
+    note_hunger(member);
   }
 }
 
@@ -239,7 +239,7 @@ void ReceiveQueue::restock_quietly(Member& member) {
   try {
     restock(member);
   } catch (const std::exception&) {
-    hungry_.push_back(member);
+    note_hunger(member);
   }
 }
 

@@ -83,7 +83,8 @@ inline void XrcSenderQp::release() {
         return pool_->finish(*this, *held_, IBV_WC_LOC_QP_OP_ERR);
       }
     }
-    pool_->enqueue(*last_flow, *std::exchange(held_, queue.after(held_)));
+    Request& request = *std::exchange(held_, queue.after(held_));
+    pool_->enqueue(*last_flow, request, held_ == queue.tail());
   }
 }
 

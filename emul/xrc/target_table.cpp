@@ -21,8 +21,6 @@ static_assert(std::atomic<TargetState>::is_always_lock_free);
 constexpr uint32_t kNumbers = kFirstXrcSender - kFirstXrcTarget;
 // No member can make the others' mappings fault.
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
-constexpr unsigned kRemoteAccess =
-    IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
 
 }  // namespace
 

@@ -101,6 +101,11 @@ int main(int argc, char** argv) {
   getrlimit(RLIMIT_NOFILE, &files);
   files.rlim_cur = files.rlim_max;
   setrlimit(RLIMIT_NOFILE, &files);
+  // The plugin's depths follow this limit, which differs between machines.
+  rlimit locked{};
+  getrlimit(RLIMIT_MEMLOCK, &locked);
+  locked.rlim_cur = std::min<rlim_t>(locked.rlim_cur, 8 << 20);
+  setrlimit(RLIMIT_MEMLOCK, &locked);
   if (dlopen(PLUGIN_PATH, RTLD_NOW) == nullptr) {
     std::fprintf(stderr, "%s\n", dlerror());
     return 1;

@@ -108,5 +108,34 @@ INSTANTIATE_TEST_SUITE_P(
                     Trial{"endpoints_4096", sim::plain, 256, 16, 8, 200, 8192, 2, true}),
     testing::PrintToStringParamName());
 
+using RdPingPong = PluginTest;
+
+// A pause lets the background thread send an ack, so the best of several stretches counts.
+uint64_t fewest_sends_in(int round_trips) {
+  Swarm swarm(2, 1);
+  uint64_t fewest = UINT64_MAX;
+  for (int stretch = 0; stretch < 30; ++stretch) {
+    const uint64_t before = sim::totals().rc_messages;
+    for (int turn = 0; turn < 2 * round_trips; ++turn) {
+      const uint64_t received = swarm.received();
+      swarm.send(turn % 2, 1 - turn % 2);
+      for (Deadline deadline; swarm.received() == received;) {
+        if (!swarm.poll()) deadline.pause("a message");
+      }
+    }
+    fewest = std::min(fewest, sim::totals().rc_messages - before);
+  }
+  swarm.drain();
+  return fewest;
+}
+
+TEST_F(RdPingPong, AcksAndCreditsRideOnReplies) {
+  // These give connections the most frames and the fewest.
+  for (const char* pool_size : {"1", "4096"}) {
+    const ScopedEnv pool("VERBSHIM_POOL_SIZE", pool_size);
+    EXPECT_EQ(fewest_sends_in(12), 24) << "pool_size " << pool_size;
+  }
+}
+
 }  // namespace
 }  // namespace verbshim::test

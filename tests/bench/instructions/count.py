@@ -79,8 +79,12 @@ def read_dump(dump: Path, plugin: str, device: str) -> Window:
 def measure(build: Path, rows: list[str]) -> dict[str, Window]:
     paths = json.loads((build / "tests/bench/instructions/paths.json").read_text())
     plugin, device = (os.path.realpath(paths[name]) for name in ("plugin", "device"))
-    # The default budget follows the limit on locked memory, which differs between machines.
-    settings = {"VERBSHIM_CONFIG": os.devnull, "VERBSHIM_SRQ_BUDGET": "2M"}
+    # Depths follow the limit on locked memory, which differs between machines. These fit 8 MiB.
+    settings = {
+        "VERBSHIM_CONFIG": os.devnull,
+        "VERBSHIM_SRQ_BUDGET": "2M",
+        "VERBSHIM_POOL_SIZE": "8",
+    }
     windows: dict[str, list[Window]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         options = ["--instr-atstart=no", "--collect-atstart=no", "--compress-strings=no"]
