@@ -51,8 +51,11 @@ target_include_directories(verbshim_emul SYSTEM PUBLIC ${rdmacm_INCLUDE_DIRS})
 target_link_libraries(verbshim_emul
   PUBLIC verbshim_log PkgConfig::ibverbs Threads::Threads ${CMAKE_DL_LIBS})
 
-# The plugin binds its imports at load, so a call needs no stub.
-target_compile_options(verbshim_emul PUBLIC -fno-plt)
+# The plugin binds its imports at load, so a call needs no stub. On ppc64el, GCC 12 makes a plugin
+# that crashes with this option.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  target_compile_options(verbshim_emul PUBLIC -fno-plt)
+endif()
 
 # Each folder is compiled as one unit: the data path inlines across its files, and builds are quick.
 set_target_properties(verbshim_emul PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)

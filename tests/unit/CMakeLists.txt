@@ -3,27 +3,41 @@ add_compile_options(-O0 -g1)
 add_compile_definitions(
   "PLUGIN_PATH=\"$<TARGET_FILE:verbshim>\"" "DEVICE_PATH=\"$<TARGET_FILE:verbshim_sim>\"")
 
-add_executable(unit_tests cm_peer.cpp fixture.cpp hooking_test.cpp rigs.cpp swarm.cpp)
+add_executable(unit_tests
+  cm_peer.cpp failure_test.cpp fixture.cpp hooking_test.cpp process_test.cpp rd_swarm_test.cpp
+  rigs.cpp simulator_test.cpp srq_device_test.cpp srq_model_test.cpp swarm.cpp wire_fuzz_test.cpp)
 target_link_libraries(unit_tests PRIVATE
   verbshim_sim verbshim_test_support GTest::gtest ${CMAKE_DL_LIBS})
 add_dependencies(unit_tests verbshim)
 add_dependencies(sim_tests unit_tests)
 add_dependencies(cross_tests unit_tests)
 
-# unit_test(NAME FILTER [label...]) runs the GoogleTest cases that FILTER selects.
+# unit_test(NAME FILTER) runs the GoogleTest cases that FILTER selects.
 function(unit_test name filter)
   add_test(NAME unit.${name} COMMAND unit_tests --gtest_brief=1 --gtest_filter=${filter})
-  set_tests_properties(unit.${name} PROPERTIES LABELS "sim;${ARGN}" TIMEOUT 600)
-  if(VERBSHIM_SANITIZE)
+  set_tests_properties(unit.${name} PROPERTIES LABELS "sim;cross" TIMEOUT 600)
+  if(VERBSHIM_SANITIZE OR CMAKE_CROSSCOMPILING)
     set_tests_properties(unit.${name} PROPERTIES
       ENVIRONMENT "TEST_INSTRUMENTED=1;TSAN_OPTIONS=die_after_fork=0:intercept_tls_get_addr=0")
   endif()
 endfunction()
 
-unit_test(hooking Hooking.* cross)
+unit_test(hooking Hooking.*)
+unit_test(simulator Simulator.*)
+unit_test(srq Srq*)
+foreach(engine Srq Rd Xrc)
+  string(TOLOWER ${engine} name)
+  unit_test(failing_call.${name} FailingCall.In${engine}/*)
+endforeach()
+unit_test(process Threads.*:Process.*)
+unit_test(rd Rd*)
+unit_test(fuzz Fuzz*)
 
 # These replace dlsym and operator new, as the sanitizers do.
 if(NOT VERBSHIM_SANITIZE)
+  target_sources(unit_tests PRIVATE heap_test.cpp)
+  unit_test(heap Heap.*)
+
   add_executable(loader_tests loader_test.cpp)
   target_link_libraries(loader_tests PRIVATE PkgConfig::ibverbs GTest::gtest_main ${CMAKE_DL_LIBS})
   set_target_properties(loader_tests PROPERTIES ENABLE_EXPORTS ON)
@@ -35,27 +49,7 @@ if(NOT VERBSHIM_SANITIZE)
   set_tests_properties(unit.loader unit.no_exports PROPERTIES LABELS "sim;cross")
 endif()
 
-if(CMAKE_CROSSCOMPILING)
-  return()
-endif()
-
-target_sources(unit_tests PRIVATE
-  failure_test.cpp process_test.cpp rd_swarm_test.cpp simulator_test.cpp srq_device_test.cpp
-  srq_model_test.cpp wire_fuzz_test.cpp)
-unit_test(simulator Simulator.*)
-unit_test(srq Srq*)
-foreach(engine Srq Rd Xrc)
-  string(TOLOWER ${engine} name)
-  unit_test(failing_call.${name} FailingCall.In${engine}/*)
-endforeach()
-unit_test(process Threads.*:Process.*)
-unit_test(rd Rd*)
-unit_test(fuzz Fuzz*)
-
-if(NOT VERBSHIM_SANITIZE)
-  target_sources(unit_tests PRIVATE heap_test.cpp)
-  unit_test(heap Heap.*)
-
+if(NOT VERBSHIM_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   add_test(NAME unit.valgrind COMMAND
     valgrind -q --fair-sched=yes --leak-check=full --errors-for-leak-kinds=definite
     --show-leak-kinds=definite --error-exitcode=1 $<TARGET_FILE:unit_tests> --gtest_brief=1
