@@ -61,7 +61,7 @@ void Pool::start_attempt(Flow& flow, Time now) {
   try {
     made = &new_connection();
   } catch (const std::exception&) {
-    quota_->give_back();
+    quota_->give_back(*this);
     throw;
   }
   Connection& connection = *made;

@@ -94,7 +94,7 @@ bool Pool::try_to_join(Flow& flow) {
 bool Pool::take_place(const Connection* request) {
   // A process that talks to itself needs both ends at once.
   const bool from_self = request != nullptr && quota_->is_held_by(request->peer_pool);
-  return quota_->take(std::max(host_.options.pool_size, from_self ? 2U : 1U));
+  return quota_->take(*this, std::max(host_.options.pool_size, from_self ? 2U : 1U));
 }
 
 void Pool::grant_places(Time now) {
@@ -152,7 +152,7 @@ void Pool::grant_places(Time now) {
 
   if (wanted != 0) {
     due_at(now + kRecheck);
-    quota_->ask_others(*this);
+    quota_->ask_others(*this, wanted, now.time_since_epoch() / kLeastTurn);
   }
   if (asked_for_room_.exchange(false)) wanted = std::max(wanted, 1U);
   if (wanted != 0) make_room(wanted, oldest_unserved, now);

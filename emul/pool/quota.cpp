@@ -23,18 +23,28 @@ void Quota::leave(Holder& holder) {
   std::erase(holders_, &holder);
 }
 
-bool Quota::take(uint32_t limit) {
+bool Quota::take(Holder& holder, uint32_t limit) {
   uint32_t used = used_;
   while (used < limit) {
-    if (used_.compare_exchange_weak(used, used + 1)) return true;
+    if (!used_.compare_exchange_weak(used, used + 1)) continue;
+    ++holder.places_;
+    return true;
   }
   return false;
 }
 
-void Quota::ask_others(const Holder& asker) {
+void Quota::give_back(Holder& holder) {
+  --holder.places_;
+  --used_;
+}
+
+void Quota::ask_others(const Holder& asker, uint32_t wanted, uint64_t turn) {
   const Guard guard(process_lock());
-  for (Holder* holder : holders_) {
-    if (holder != &asker) holder->ask_for_room();
+  for (size_t i = 0; i < holders_.size() && wanted != 0; ++i) {
+    Holder* holder = holders_[(turn + i) % holders_.size()];
+    if (holder == &asker || holder->places_ == 0) continue;
+    holder->ask_for_room();
+    --wanted;
   }
 }
 

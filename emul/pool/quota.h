@@ -18,14 +18,19 @@ class Quota {
 
    protected:
     ~Holder() = default;
+
+   private:
+    friend Quota;
+    std::atomic<uint32_t> places_{0};
   };
 
   static std::shared_ptr<Quota> join(const std::string& device, Holder& holder);
   void leave(Holder& holder);
 
-  bool take(uint32_t limit);
-  void give_back() { --used_; }
-  void ask_others(const Holder& asker);
+  bool take(Holder& holder, uint32_t limit);
+  void give_back(Holder& holder);
+  // Each holder that is asked gives up a place, so only `wanted` are. A new `turn` asks others.
+  void ask_others(const Holder& asker, uint32_t wanted, uint64_t turn);
   bool is_held_by(uint64_t identity);
 
  private:

@@ -184,7 +184,7 @@ void Pool::take_apart(Connection& connection) {
     rewind(*flow);
     if (flow->has_work()) wait_for_connection(*flow);
   }
-  if (connection.counted) quota_->give_back();
+  if (connection.counted) quota_->give_back(*this);
   connections_[connection.index].reset();
   if (had_landings) receives_posted();
 }

@@ -108,6 +108,37 @@ INSTANTIATE_TEST_SUITE_P(
                     Trial{"endpoints_4096", sim::plain, 256, 16, 8, 200, 8192, 2, true}),
     testing::PrintToStringParamName());
 
+using RdContexts = PluginTest;
+
+// A UD queue pair in a context of its own.
+struct Datagrams {
+  explicit Datagrams(int host) : node(host, 2) { activate_ud(qp.get()); }
+
+  void send_to(const Datagrams& peer) const {
+    const Ah ah = node.device.make_ah(peer.node.device.gid());
+    post_recv(peer.qp.get(), 0, peer.node.slot(0));
+    post_send(qp.get(), {.sge = node.slot(0, 8), .ah = ah.get(), .qpn = peer.qp->qp_num});
+    next_success(peer.node.cq.get());
+    next_success(node.cq.get());
+  }
+
+  Node node;
+  Qp qp = make_qp(node.device.pd(), {.type = IBV_QPT_UD, .send_cq = node.cq.get()});
+};
+
+TEST_F(RdContexts, NewcomerToAFullPoolDoesNotEvictEveryOtherContext) {
+  constexpr int kPlaces = 24;
+  const ScopedEnv rd("VERBSHIM_RD", "require");
+  const Datagrams hub(1);
+  const ScopedEnv pool("VERBSHIM_POOL_SIZE", std::to_string(kPlaces));
+  std::deque<Datagrams> contexts;
+  for (int i = 0; i <= kPlaces; ++i) contexts.emplace_back(0);
+  const int64_t beside_the_pool = sim::usage(0).rc_qps;
+  for (const Datagrams& context : contexts) context.send_to(hub);
+  // One would do. A slow machine gives more of them their turn before the first has closed.
+  EXPECT_GT(sim::usage(0).rc_qps - beside_the_pool, kPlaces / 3);
+}
+
 using RdPingPong = PluginTest;
 
 // A pause lets the background thread send an ack, so the best of several stretches counts.
