@@ -20,6 +20,7 @@ struct Kind {
   const char* setting;  // Turns the emulation on, with the next field. Null for the bare device.
   const char* value;
   const char* lend = "off";
+  const char* depth = "adaptive";
 };
 
 constexpr std::array kKinds{
@@ -28,6 +29,7 @@ constexpr std::array kKinds{
     Kind{"native", IBV_QPT_RC, true, nullptr, nullptr},
     Kind{"staged", IBV_QPT_RC, true, "VERBSHIM_SRQ", "always"},
     Kind{"lent", IBV_QPT_RC, true, "VERBSHIM_SRQ", "always", "always"},
+    Kind{"full", IBV_QPT_RC, true, "VERBSHIM_SRQ", "always", "off", "full"},
     Kind{"rd", IBV_QPT_UD, false, "VERBSHIM_RD", "require"},
     Kind{"xrc", IBV_QPT_XRC_SEND, true, "VERBSHIM_XRC", "always"},
 };
@@ -39,7 +41,8 @@ Settings settings_of(const Kind& kind) {
   Settings settings{{"VERBSHIM_SRQ", "off"},
                     {"VERBSHIM_RD", "off"},
                     {"VERBSHIM_XRC", "off"},
-                    {"VERBSHIM_SRQ_LEND", kind.lend}};
+                    {"VERBSHIM_SRQ_LEND", kind.lend},
+                    {"VERBSHIM_SRQ_DEPTH", kind.depth}};
   if (kind.setting != nullptr) settings.emplace_back(kind.setting, kind.value);
   return settings;
 }

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import tables
 from experiments import (
+    BUSY,
     CROWDS,
     EXPERIMENTS,
     FOOTPRINTS,
@@ -35,7 +36,7 @@ from targets import TARGETS, Count, Locks, Target
 SOURCE = Path(__file__).resolve().parents[3]
 MANUAL = SOURCE / "docs/performance.md"
 EXTRA_ROWS = {
-    **{each.name: cells_of(each) for each in (*SIZES, *CROWDS, LOSS)},
+    **{each.name: cells_of(each) for each in (*SIZES, *CROWDS, BUSY, LOSS)},
     "footprint": cells_of(*FOOTPRINTS),
     # Every kind of link once, for the test of the benchmark itself.
     "smoke": [cell for cell in cells_of(SMALL) if cell.number == 64] + cells_of(FOOTPRINTS[0])[:2],
@@ -57,8 +58,8 @@ def parse() -> argparse.Namespace:
     add("--peer-device", help="the adapter of the receiving end (default: the same)")
     add("--gid", type=int, default=1, help="the adapters' RoCE v2 GID index (default: 1)")
     add("--runs", type=positive, default=5, help="runs of each case (default: 5)")
-    add("--case-ms", type=positive, default=1400, help="time for each case (default: 1400)")
-    add("--slice-ms", type=positive, default=40, help="length of a slice (default: 40)")
+    add("--case-ms", type=positive, default=3000, help="time for each case (default: 3000)")
+    add("--slice-ms", type=positive, default=150, help="length of a slice (default: 150)")
     add("--docs", action="store_true", help="also rewrite the figures in docs/performance.md")
     add("--reuse", action="store_true", help="measure nothing, and report the last results again")
     add("--build", type=Path, default=SOURCE / "build-bench", help=argparse.SUPPRESS)
@@ -83,15 +84,13 @@ def choose(arguments: argparse.Namespace) -> tuple[list[Target], list[Cell]]:
     def chosen(name: str) -> bool:
         return any(fnmatch(name, pattern) for pattern in arguments.rows or ["*"])
 
-    targets = [target for target in TARGETS if chosen(target.name)]
+    def can_run(cell: Cell) -> bool:
+        return not (arguments.device and cell.experiment.needs_guest)
+
+    targets = [each for each in TARGETS if chosen(each.name) and all(map(can_run, each.needs()))]
     cells = [cell for target in targets for cell in target.needs()]
     cells += [cell for name, extra in EXTRA_ROWS.items() if chosen(name) for cell in extra]
-    # An adapter's packets bypass the kernel, so netem cannot drop them.
-    return targets, [
-        cell
-        for cell in (cells if arguments.rows else cells_of(*EXPERIMENTS))
-        if not (arguments.device and cell.experiment.lossy)
-    ]
+    return targets, list(filter(can_run, cells if arguments.rows else cells_of(*EXPERIMENTS)))
 
 
 def describe(arguments: argparse.Namespace, settings: dict[str, str]) -> dict[str, str]:
@@ -155,7 +154,8 @@ def measure(
         "TEST_DEVICE": device,
         "TEST_PEER_DEVICE": arguments.peer_device or device,
     }
-    text = script(build / "tests/bench/bench_traffic", cells, effort, environment)
+    program = build / "tests/bench/bench_traffic"
+    text = script(program, cells, effort, environment, in_guest=not arguments.device)
     (out / "run.sh").write_text(text)
     if arguments.device:
         subprocess.run(["bash", out / "run.sh"], env=os.environ | {"OUT": str(out)}, check=False)

@@ -37,10 +37,16 @@ class Experiment:
     receives: int = 256
     connections: int = 1
     lossy: bool = False
+    busy_receiver: bool = False
 
     @property
     def is_timed(self) -> bool:
         return self.works[0][0] != "peers"
+
+    @property
+    def needs_guest(self) -> bool:
+        """An adapter bypasses the kernel: netem cannot drop its packets, and it takes no CPU."""
+        return self.lossy or self.busy_receiver
 
 
 class Cell(NamedTuple):
@@ -67,6 +73,13 @@ CROWDS = tuple(
     )
     for n in (16, 256, 1024)
 )
+BUSY = Experiment(
+    "busy-receiver",
+    (*SRQS, "full"),
+    (("rate", 64), ("hot", 64)),
+    connections=256,
+    busy_receiver=True,
+)
 LOSS = Experiment("loss", OTHERS, (("delay", 64), ("rate", 64)), lossy=True)
 FOOTPRINTS = tuple(
     Experiment(
@@ -78,7 +91,7 @@ FOOTPRINTS = tuple(
     )
     for link in FOOTPRINT_LINKS
 )
-EXPERIMENTS = (*SIZES, *CROWDS, LOSS, *FOOTPRINTS)
+EXPERIMENTS = (*SIZES, *CROWDS, BUSY, LOSS, *FOOTPRINTS)
 
 
 def cells_of(*experiments: Experiment) -> list[Cell]:
@@ -103,7 +116,7 @@ def command(program: Path, experiment: Experiment, cells: set[Cell], effort: Eff
     works = dict.fromkeys(f"--{cell.work}={cell.number}" for cell in chosen)
     total_ms = effort.case_ms * len(links) * len(works)
     # Under loss a slice must be long beside a retransmission time-out.
-    slice_ms = effort.slice_ms * (10 if experiment.lossy else 1)
+    slice_ms = effort.slice_ms * (3 if experiment.lossy else 1)
     limit = 2 * total_ms // 1000 + SET_UP_SECONDS
     words = ["timeout", "--verbose", str(limit), str(program), *links, *works]
     words += [f"--rounds={effort.runs}", f"--total={total_ms}", f"--slice={slice_ms}"]
@@ -112,12 +125,18 @@ def command(program: Path, experiment: Experiment, cells: set[Cell], effort: Eff
     if experiment.lossy:
         return ["env", "TEST_DEVICE=rxa", "TEST_PEER_DEVICE=rxb", *words]
     if not experiment.is_timed:
-        return ["env", f"FI_OFI_RXM_BUFFER_SIZE={FOOTPRINT_BUFFER}", *words]
+        # rxm sizes its CQ by the universe, and stalls with more peers than that.
+        universe = f"FI_UNIVERSE_SIZE={max(PEER_COUNTS)}"
+        return ["env", universe, f"FI_OFI_RXM_BUFFER_SIZE={FOOTPRINT_BUFFER}", *words]
     return words
 
 
 def script(
-    program: Path, cells: Iterable[Cell], effort: Effort, environment: dict[str, str]
+    program: Path,
+    cells: Iterable[Cell],
+    effort: Effort,
+    environment: dict[str, str],
+    in_guest: bool,
 ) -> str:
     """Leaves NAME.csv and NAME.log for each experiment in $OUT."""
     wanted = set(cells)
@@ -129,6 +148,10 @@ def script(
         name = experiment.name
         words = shlex.join(command(program, experiment, wanted, effort))
         run = [f'env {settings} {words} >"$OUT/{name}.csv" 2>"$OUT/{name}.log"']
+        if in_guest:
+            # Soft-RoCE's kernel workers share the sender's CPU, or else the receiver's.
+            mask = 2 if experiment.busy_receiver else 1
+            run.insert(0, f"echo {mask} >/sys/devices/virtual/workqueue/cpumask")
         if experiment.lossy:
             run = ["impair_link loss 1%", *run, 'dropped_packets >"$OUT/dropped"', "restore_link"]
         lines += [f'echo "[$SECONDS s] {name}"', *run, f'head "$OUT/{name}.log"']

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from experiments import (
+    BUSY,
     CROWDS,
     EXPERIMENTS,
     FOOTPRINTS,
@@ -88,6 +89,7 @@ def sections(results: Results, targets: Iterable[Target]) -> dict[str, str]:
             ([f"`{row}`", f"{count:.0f}"] for row, count in results.instructions.items()),
         ),
         "srq": ratios(results, SIZES + CROWDS, "native", ["native/control", "staged", "lent"]),
+        "busy": ratios(results, [BUSY], "native", ["native/control", "staged", "full"]),
         "transports": ratios(results, SIZES, "rc", [*others, "ud", *PEERS]),
         "loss": ratios(results, [LOSS], "rc", [*others, *PEERS]),
         "footprint": footprints(results),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from experiments import CROWDS, KIB, LARGE, MIB, PEERS, SIZES, SMALL, Cell, cells_of
+from experiments import BUSY, CROWDS, KIB, LARGE, MIB, PEERS, SIZES, SMALL, Cell, cells_of
 from results import Results, number
 
 NOT_MEASURED = ("", "", "not measured")
@@ -139,6 +139,7 @@ def srq_cells(work: str) -> list[Cell]:
 
 
 HOT = [Cell(crowd, "hot", 64, "staged") for crowd in CROWDS if crowd.connections == 256]
+HOT_AND_BUSY = [Cell(BUSY, "hot", 64, "staged")]
 RD_LATENCY = pick("latency", "rd", cells_of(SMALL))
 RD_RATE = [Cell(SMALL, "rate", 64, "rd")]
 RD_BANDWIDTH = [Cell(LARGE, "rate", MIB, "rd")]
@@ -153,6 +154,7 @@ TARGETS = (
     Ratio("srq-rate", "SRQ ÷ native: rate", srq_cells("rate"), ("native",), 0.95),
     Ratio("srq-latency", "SRQ ÷ native: latency", srq_cells("latency"), ("native",), 1.05),
     Ratio("srq-hot", "SRQ ÷ native: rate, one hot sender among 256", HOT, ("native",), 0.90),
+    Ratio("srq-hot-busy", "The same, with a busy receiver", HOT_AND_BUSY, ("native",), 0.90),
     Count("rd-instructions", "RD: instructions per message, both ends", "rd.single", 400),
     Ratio("rd-latency", "RD ÷ RC: latency, up to 4 KiB", RD_LATENCY, ("rc",), 1.10),
     Ratio("rd-rate", "RD ÷ RC: rate at 64 B", RD_RATE, ("rc",), 3),
