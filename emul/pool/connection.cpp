@@ -9,8 +9,6 @@ namespace {
 // it retries soon; on a direct one a break fails the RDMA under way.
 constexpr uint8_t kSharedTimeout = 14;
 constexpr uint8_t kDirectTimeout = 16;
-// While offers come, each frame receive in front of a landing costs the sender an empty send.
-constexpr uint16_t kFramesAmongLandings = 3;
 
 }  // namespace
 
@@ -128,7 +126,10 @@ bool Connection::post_frame_receive() {
 }
 
 bool Connection::replenish() {
-  const uint16_t wanted = taking_offers ? kFramesAmongLandings : depth;
+  // While offers come, the next one takes a receive, and each further receive in front of its
+  // landing costs the sender a frame. In a stream one is worth it: it carries offers ahead of the
+  // payloads.
+  const uint16_t wanted = !taking_offers ? depth : landings.size() > 1 ? 2 : 1;
   // A frame receive must follow the last landing, or the peer could be left with no credit.
   bool ends_in_landing = !landings.empty() && uint16_t(landings.back().position + 1) == posted_;
   while (frames_posted_ < wanted || ends_in_landing) {

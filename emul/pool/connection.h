@@ -118,7 +118,8 @@ class Connection : public Link<Busy>, public Link<Postponed> {
   uint32_t operations = 0;  // And payloads, on the device.
   uint8_t data_sent = 0;
   uint8_t data_answered = 0;
-  uint8_t flags = 0;  // Of the next frame.
+  uint8_t streaming = 0;  // For so many more data frames, unless one is shared again.
+  uint8_t flags = 0;      // Of the next frame.
   uint8_t flags_sent = 0;
   bool must_send = false;     // Even an empty frame.
   bool must_confirm = false;  // The next frame is signalled.
@@ -173,7 +174,12 @@ class Connection : public Link<Busy>, public Link<Postponed> {
   // that returned credit would earn one in return, and so on beside every message.
   [[nodiscard]] bool must_return_credit() const {
     const uint16_t left = announced_ - received_ - (landings.size() - grants_unsent);
-    return left < depth / 2 && (left < 2 || !taking_offers) && has_credit_to_return();
+    return left < (taking_offers ? 1 : depth / 2) && has_credit_to_return();
+  }
+  // If both ends spent the last on a frame that returns none, each would wait for the other. So one
+  // may: the end that makes offers, which often has only one.
+  [[nodiscard]] bool may_spend_last_credit() const {
+    return has_credit_to_return() || (direct && active);
   }
   [[nodiscard]] std::byte* next_frame() const { return sending_.next; }
   bool send_frame(uint32_t bytes);

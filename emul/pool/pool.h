@@ -88,6 +88,8 @@ class Pool final : public Engine, private Quota::Holder {
   static constexpr uint32_t kMostPlainSends = 256;
   // Past this many unanswered frames, messages wait to share the next one.
   static constexpr uint8_t kEagerFrames = 4;
+  // The same for a while after a frame was shared by many. A peer answers this many at once.
+  static constexpr uint8_t kEagerFramesInAStream = 2;
   // An ack waits this many polls for a reply to ride on. Many programs poll a queue dry first.
   static constexpr int kPollsBeforeAck = 8;
   struct PlainSend {
@@ -128,8 +130,17 @@ class Pool final : public Engine, private Quota::Holder {
     if (connection.direct || wants_data(connection)) busy_.push_back(connection);
   }
   static bool wants_data(const Connection& connection) {
-    return uint8_t(connection.data_sent - connection.data_answered) < kEagerFrames ||
+    const uint8_t eager = connection.streaming != 0 ? kEagerFramesInAStream : kEagerFrames;
+    return uint8_t(connection.data_sent - connection.data_answered) < eager ||
            connection.backlog >= wire::kMostCopied;
+  }
+  static void count_data_frame(Connection& connection, uint64_t messages) {
+    ++connection.data_sent;
+    if (messages >= kEagerFrames) {
+      connection.streaming = kEagerFrames;
+    } else if (connection.streaming != 0) {
+      --connection.streaming;
+    }
   }
   [[gnu::noinline]] void find_way(Flow& flow);
   void transmit_now(bool with_postponed);

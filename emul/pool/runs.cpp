@@ -53,7 +53,7 @@ namespace {
 
   flow.messages.push_back(request);
   ++flow.in_flight;
-  ++connection.data_sent;
+  count_data_frame(connection, 1);
   connection.backlog = 0;
   counters_.messages_sent.add();
   counters_.bytes_copied.add(request.record.length);

@@ -8,7 +8,7 @@ namespace {
 
 using wire::FrameHeader;
 
-// Offers go out in batches, since each frame among payloads costs a few empty sends.
+// Offers go out in batches, since each frame of them costs a frame of grants.
 constexpr uint32_t kOffersBeforeRefill = wire::kMostOffers / 2;
 
 unsigned access_needed(ibv_wr_opcode opcode) {
@@ -94,16 +94,18 @@ void Pool::pump(Connection& connection, bool with_postponed) {
     // An empty frame also uses up a receive that stands in front of a granted one.
     const bool urgent = granted || must_speak(connection);
     if (!has_data && !urgent && !(with_postponed && !connection.owing.empty())) break;
-    // The last credit is for a frame that returns some, or both ends could wait for each other.
     const uint32_t credits = connection.credits() - connection.grants.size();
     if (!connection.has_free_frame() || credits == 0 ||
-        (credits == 1 && !granted && !connection.has_credit_to_return())) {
+        (credits == 1 && !granted && !connection.may_spend_last_credit())) {
       return;
     }
 
     wire::Writer writer(connection.next_frame());
     if (!connection.owing.empty() || connection.grants_unsent != 0) write_acks(connection, writer);
-    if (has_data && write_flows(connection, writer)) ++connection.data_sent;
+    const uint64_t sent_before = counters_.messages_sent.own();
+    if (has_data && write_flows(connection, writer)) {
+      count_data_frame(connection, counters_.messages_sent.own() - sent_before);
+    }
     if (!connection.is_open()) return;
     if (writer.empty() && !urgent) {
       if (has_data) continue;
