@@ -110,7 +110,7 @@ all_to_all() {
   traffic=$!
   wait_until 60 grep -q processes "$LOGS/traffic.log"
   read -ra ranks <<<"$(sed -n 's/^processes //p' "$LOGS/traffic.log")"
-  while sleep $(($1 / 8)) && kill -0 "$traffic" 2>/dev/null; do
+  while sleep $((samples == 0 ? 1 : 4)) && kill -0 "$traffic" 2>/dev/null; do
     read -r most total <<<"$(count_connections 2>/dev/null)"
     ((most <= $2)) || fail "one process holds $most RC queue pairs"
     ((total <= $1 * $2)) || fail "the kernel holds $total RC queue pairs"

@@ -34,13 +34,14 @@ examples() {
 
 # Every rank keeps sending to the victim until that fails, and accepts no other failure.
 one_is_killed() {
-  all_to_all "$@"
+  VERBSHIM_POOL_SIZE=4 "$BUILD/tests/fabric/rd_traffic" --ranks "$(full_or_short 32 8)" --victim 3 \
+    --messages 8 --longest 12000 &>"$LOGS/traffic.log"
+  note "$(tail -n 1 "$LOGS/traffic.log")"
   expect_log traffic 'checked, [1-9][0-9]* sends failed'
 }
 
 TIME_LIMIT=400 check all-to-all on_cable all_to_all 32 4 --messages 4
-TIME_LIMIT=400 check one-is-killed on_cable one_is_killed "$(full_or_short 32 8)" 4 --victim 3 \
-  --messages 8 --longest 12000
+TIME_LIMIT=400 check one-is-killed on_cable one_is_killed
 
 check examples examples
 check rd-behaviour on_cable gtest fabric_tests 'Rd*-RdReusedNumber.*:RdUnderFire.*:*Multicast*'

@@ -3,7 +3,8 @@
 
 A figure is the plugin's own code and the libraries that it calls, on the program's thread, as the
 median of three windows of 1,024 messages of 64 bytes. The device's work is left out, and memcpy
-is shown apart. Fails when a figure is more than 5% above the one in recorded.json.
+is shown apart. Spinning on a lock that the background thread holds depends on the machine's speed,
+and is left out too. Fails when a figure is more than 5% above the one in recorded.json.
 
 rows:
   untouched.VERB  a plain queue in a context that emulates nothing, per call
@@ -69,7 +70,7 @@ def read_dump(dump: Path, plugin: str, device: str) -> Window:
             if place["ob"] == plugin and callee not in (plugin, device):
                 if is_call and ("memcpy" in place["cfn"] or "memmove" in place["cfn"]):
                     window.copying += cost
-                else:
+                elif "Lock::wait" not in place["fn"]:
                     window.lines[place["file"], number] += cost
                     window.functions[place["cfn" if is_call else "fn"]] += cost
             is_call = False
