@@ -4,9 +4,9 @@ add_compile_definitions(
   "PLUGIN_PATH=\"$<TARGET_FILE:verbshim>\"" "DEVICE_PATH=\"$<TARGET_FILE:verbshim_sim>\"")
 
 add_executable(unit_tests
-  cm_peer.cpp failure_test.cpp fixture.cpp hooking_test.cpp process_test.cpp rd_economy_test.cpp
-  rd_swarm_test.cpp rigs.cpp simulator_test.cpp srq_device_test.cpp srq_model_test.cpp swarm.cpp
-  wire_fuzz_test.cpp)
+  cm_peer.cpp failure_test.cpp fixture.cpp hooking_test.cpp process_test.cpp rd_address_test.cpp
+  rd_economy_test.cpp rd_swarm_test.cpp rigs.cpp simulator_test.cpp srq_device_test.cpp
+  srq_model_test.cpp swarm.cpp wire_fuzz_test.cpp)
 target_link_libraries(unit_tests PRIVATE
   verbshim_sim verbshim_test_support GTest::gtest ${CMAKE_DL_LIBS})
 add_dependencies(unit_tests verbshim)

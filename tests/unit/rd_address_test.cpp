@@ -1,0 +1,91 @@
+// Kinds of address that the pool cannot connect to.
+
+#include "tests/unit/fixture.h"
+
+namespace verbshim::test {
+namespace {
+
+struct Refused {
+  const char* name;
+  sim::Link link;
+  bool by_lid;
+  const char* reason;
+};
+
+void PrintTo(const Refused& kind, std::ostream* out) { *out << kind.name; }
+
+class RdRefusedAddress : public PluginTest, public testing::WithParamInterface<Refused> {
+ protected:
+  void SetUp() override {
+    PluginTest::SetUp();
+    sim::reset(2, {.link = GetParam().link});
+  }
+
+  static ibv_ah_attr route_of(const Node& node) {
+    ibv_gid gid{};
+    check(ibv_query_gid(node.device.context(), kPort, 0, &gid), "ibv_query_gid");
+    ibv_port_attr port{};
+    check(ibv_query_port(node.device.context(), kPort, &port), "ibv_query_port");
+    ibv_ah_attr route = route_to(gid, 0);
+    route.is_global = GetParam().by_lid ? 0 : 1;
+    route.dlid = port.lid;
+    return route;
+  }
+
+  // The send's status. If it succeeds, the message must arrive whole.
+  static ibv_wc_status send_one(const char* mode) {
+    const ScopedEnv rd("VERBSHIM_RD", mode);
+    const Node from(0);
+    const Node to(1);
+    ibv_ah_attr route = route_of(to);
+    const Ah ah(check(ibv_create_ah(from.device.pd(), &route), "ibv_create_ah"));
+    const Qp sender = make_qp(from.device.pd(), {.type = IBV_QPT_UD, .send_cq = from.cq.get()});
+    const Qp receiver = make_qp(to.device.pd(), {.type = IBV_QPT_UD, .send_cq = to.cq.get()});
+    activate_ud(sender.get());
+    activate_ud(receiver.get());
+    post_recv(receiver.get(), 0, to.slot(0));
+    fill_payload(from.bytes(0, 100), 7);
+    post_send(sender.get(), {.sge = from.slot(0, 100), .ah = ah.get(), .qpn = receiver->qp_num});
+    const ibv_wc_status status = next_completion(from.cq.get()).status;
+    if (status == IBV_WC_SUCCESS) {
+      check_payload(to.bytes(0, next_success(to.cq.get()).byte_len).subspan(kGrhSize), 7);
+    }
+    return status;
+  }
+};
+
+TEST_P(RdRefusedAddress, FailsTheSendWithAReasonUnderRequire) {
+  const std::string log = log_of([] { EXPECT_EQ(send_one("require"), IBV_WC_RETRY_EXC_ERR); });
+  EXPECT_NE(log.find(GetParam().reason), std::string::npos) << log;
+  EXPECT_EQ(sim::totals().ud_messages, 0);
+}
+
+TEST_P(RdRefusedAddress, GetsPlainUdUnderPrefer) {
+  EXPECT_EQ(send_one("prefer"), IBV_WC_SUCCESS);
+  EXPECT_EQ(sim::totals().ud_messages, 1);
+}
+
+TEST_P(RdRefusedAddress, IsRefusedToAnXrcSenderAsItConnects) {
+  const ScopedEnv xrc("VERBSHIM_XRC", "always");
+  const Node from(0);
+  const Qp sender = make_qp(from.device.pd(), {.type = IBV_QPT_XRC_SEND, .send_cq = from.cq.get()});
+  to_init(sender.get());
+  ibv_qp_attr attr{};
+  attr.qp_state = IBV_QPS_RTR;
+  attr.path_mtu = IBV_MTU_1024;
+  attr.ah_attr = route_of(Node(1));
+  const int mask = IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
+  const std::string log =
+      log_of([&] { EXPECT_EQ(ibv_modify_qp(sender.get(), &attr, mask), EHOSTUNREACH); });
+  EXPECT_NE(log.find(GetParam().reason), std::string::npos) << log;
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    , RdRefusedAddress,
+    testing::Values(Refused{"roce_v1", sim::Link::roce_v1, false, "RoCE v1"},
+                    Refused{"infiniband_gid", sim::Link::infiniband, false, "InfiniBand GIDs"},
+                    Refused{"infiniband_lid", sim::Link::infiniband, true, "LID alone"}),
+    testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace verbshim::test
