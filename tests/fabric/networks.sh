@@ -2,11 +2,16 @@
 # The three networks that streams cross. Each on_* function prepares one and runs a command with:
 #   TEST_DEVICE, TEST_PEER_DEVICE, TEST_GID_INDEX   for the test programs
 #   LINKS                                           the interfaces by which packets leave
-#   SWITCH_LINK                                     a function that takes `down` or `up` (not on the cable)
+#   SWITCH_LINK                                     a function that takes `down` or `up`
 
 on_cable() {
   two_devices
-  TEST_DEVICE=rxa TEST_PEER_DEVICE=rxb LINKS='va vb' "$@"
+  TEST_DEVICE=rxa TEST_PEER_DEVICE=rxb LINKS='va vb' SWITCH_LINK=switch_cable "$@"
+}
+
+# The interfaces stay up: Soft-RoCE's connection manager never recovers from a failed send.
+switch_cable() {
+  if [[ $1 == down ]]; then impair_link loss 100%; else restore_link; fi
 }
 
 on_iwarp() {

@@ -60,6 +60,7 @@ check xrc-processes on_cable gtest fabric_process_tests 'Xrc*'
 check stream-kills on_cable killed_stream
 check xrc-small-pool-loss on_cable small_pool_with_loss gtest fabric_process_tests '*EightProcesses*'
 check stream-loss on_cable lossy_stream
+[[ -z ${GUEST_FULL:-} ]] || check stream-outage on_cable interrupted_stream
 check routed-kills on_routers killed_stream
 check routed-loss on_routers lossy_stream
 check routed-outage on_routers interrupted_stream
