@@ -5,7 +5,7 @@ target_link_libraries(fabric_support PUBLIC verbshim_test_support)
 add_executable(fabric_tests
   rd_datagram_test.cpp rd_delivery_test.cpp rd_rdma_test.cpp
   xrc_objects_test.cpp xrc_requests_test.cpp)
-add_executable(fabric_process_tests processes_test.cpp)
+add_executable(fabric_process_tests rd_processes_test.cpp xrc_processes_test.cpp)
 foreach(program fabric_tests fabric_process_tests)
   target_link_libraries(${program} PRIVATE fabric_support GTest::gtest_main)
   # Optimising test bodies would take longer than running them.

@@ -8,6 +8,9 @@ namespace verbshim::test {
 constexpr size_t kShort = 100;
 constexpr size_t kLong = 20'000;
 
+// Of message `id` in a stream that has both.
+constexpr size_t length_of(uint64_t id) { return id % 7 == 5 ? kLong : kShort + id; }
+
 struct MailboxSpec {
   uint32_t depth = 16;
   size_t capacity = kLong;  // Of one message.

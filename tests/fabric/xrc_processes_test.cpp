@@ -1,15 +1,13 @@
-// What only separate processes can show: exits, kills, users. This process opens no device itself.
+// What only separate processes can show of XRC: exits, kills, users. This one opens no device.
 
 #include <grp.h>
 #include <gtest/gtest.h>
 #include <unistd.h>
 
 #include <array>
-#include <cstdlib>
 #include <deque>
 
 #include "tests/fabric/processes.h"
-#include "tests/fabric/rd_endpoint.h"
 #include "tests/fabric/xrc_endpoint.h"
 
 namespace verbshim::test {
@@ -17,120 +15,10 @@ namespace {
 
 constexpr uid_t kNobody = 65534;
 
-size_t length_of(uint64_t id) { return id % 7 == 5 ? kLong : kShort + id; }
-
 void become(uid_t user) {
   check(setgroups(0, nullptr), "setgroups");
   check(setgid(user), "setgid");
   check(setuid(user), "setuid");
-}
-
-class RdProcesses : public testing::Test {
- protected:
-  struct Board {
-    Notice<Address> first;
-    Notice<Address> second;
-    Milestone step;
-  };
-
-  // A receiver that checks `count` messages and exits with everything still open.
-  static void receive_and_exit(Notice<Address>& notice, uint64_t first, uint64_t count) {
-    const Node node(Site::far);
-    RdEndpoint receiver(node);
-    notice.publish(receiver.address());
-    for (uint64_t id = first; id != first + count; ++id) receiver.expect(id, length_of(id));
-    std::exit(EXIT_SUCCESS);
-  }
-
-  Shared<Board> board_;
-};
-
-TEST_F(RdProcesses, MessagesSurviveASenderThatExitsAtOnce) {
-  Child receiver([&] { receive_and_exit(board_->first, 0, 12); });
-  Child sender([&] {
-    const Node node(Site::near);
-    RdEndpoint endpoint(node);
-    for (uint64_t id = 0; id != 12; ++id) endpoint.send(board_->first.get(), id, length_of(id));
-    std::exit(EXIT_SUCCESS);
-  });
-  EXPECT_TRUE(sender.succeeds());
-  EXPECT_TRUE(receiver.succeeds());
-}
-
-TEST_F(RdProcesses, AFrozenPeerDelaysNoOtherAndTimesOut) {
-  Child frozen([&] { receive_and_exit(board_->first, 0, 1); });
-  static_cast<void>(board_->first.get());
-  frozen.freeze();
-  Child lively([&] { receive_and_exit(board_->second, 1, 8); });
-  Child sender([&] {
-    const Node node(Site::near, {{"VERBSHIM_RD_TIMEOUT", "5s"}});
-    RdEndpoint endpoint(node);
-    const Address second = board_->second.get();
-    endpoint.send(board_->first.get(), 0, kShort);
-    for (uint64_t id = 1; id != 9; ++id) endpoint.send(second, id, length_of(id));
-    require_equal("the status", endpoint.outbox().outcome(0), IBV_WC_RETRY_EXC_ERR);
-    // The lively peer has exited by now, so these were acknowledged before the time-out.
-    endpoint.outbox().confirm(1, 8);
-  });
-  EXPECT_TRUE(lively.succeeds());
-  EXPECT_TRUE(sender.succeeds());
-}
-
-TEST_F(RdProcesses, AForkedChildThatExitsLeavesItsParentsConnectionsAlone) {
-  Child receiver([&] { receive_and_exit(board_->first, 0, 8); });
-  Child sender([&] {
-    const Node node(Site::near);
-    RdEndpoint endpoint(node);
-    for (uint64_t id = 0; id != 8; ++id) {
-      endpoint.send(board_->first.get(), id, length_of(id));
-      if (id % 4 == 1) require_equal("the child's success", Child([] {}).succeeds() ? 1 : 0, 1);
-      endpoint.outbox().confirm(id);
-    }
-  });
-  EXPECT_TRUE(sender.succeeds());
-  EXPECT_TRUE(receiver.succeeds());
-}
-
-// For devices that give a number out again soon.
-using RdReusedNumber = RdProcesses;
-
-TEST_F(RdReusedNumber, NoStaleMessageReachesARestartedProcess) {
-  Child sender([&] {
-    const Node node(Site::near);
-    RdEndpoint endpoint(node);
-    board_->step.reach();
-    const Address peer = board_->first.get();
-    endpoint.send(peer, 0, length_of(0));
-    endpoint.outbox().confirm(0);
-    board_->step.await(3);
-    endpoint.send(peer, 1, kShort);
-    board_->step.reach();
-    require_equal("the new owner's number", board_->second.get().qpn, peer.qpn);
-    require_equal("the status", endpoint.outbox().outcome(1), IBV_WC_RETRY_EXC_ERR);
-    endpoint.send(peer, 2, length_of(2));
-    endpoint.outbox().confirm(2);
-  });
-  board_->step.await(1);
-  Child old_owner([&] {
-    const Node node(Site::far);
-    RdEndpoint receiver(node);
-    board_->first.publish(receiver.address());
-    receiver.expect(0, length_of(0));
-    sleep_ms(200);
-    board_->step.reach();
-    sleep_until_killed();
-  });
-  board_->step.await(2);
-  old_owner.freeze();
-  board_->step.reach();
-  board_->step.await(4);
-  sender.freeze();
-  old_owner.kill();
-  Child new_owner([&] { receive_and_exit(board_->second, 2, 1); });
-  static_cast<void>(board_->second.get());
-  sender.thaw();
-  EXPECT_TRUE(sender.succeeds());
-  EXPECT_TRUE(new_owner.succeeds());
 }
 
 class XrcProcesses : public testing::Test {
@@ -333,6 +221,131 @@ TEST_F(XrcProcesses, AProcessKilledAtAnyMomentBlocksNoOtherAndLeavesNothing) {
   survivor.kill();
   EXPECT_EQ(error_opening_domain(0), EAGAIN);
   EXPECT_EQ(error_opening_domain(O_CREAT | O_EXCL, kNobody), 0);
+}
+
+// Two streams into one domain, each from a send queue pair of its own.
+class XrcKills : public testing::Test {
+ protected:
+  static constexpr uint32_t kDepth = 4;
+
+  struct Stream {
+    Notice<Address> sender;
+    Notice<Address> receiver;
+    Notice<uint32_t> srq_number;
+    Milestone arrived;
+  };
+
+  static Qp accept(ibv_xrcd* domain, const XrcTarget& target, Stream& stream) {
+    Qp receiver = make_receiver(domain);
+    connect(receiver.get(), stream.sender.get());
+    stream.receiver.publish(address_of(receiver.get()));
+    stream.srq_number.publish(target.number());
+    return receiver;
+  }
+
+  // Returns the number of the stream's SRQ.
+  static uint32_t join(const XrcSender& sender, Stream& stream) {
+    stream.sender.publish(address_of(sender.qp()));
+    connect(sender.qp(), stream.receiver.get());
+    return stream.srq_number.get();
+  }
+
+  // Keeps the send queue full. Returns the first error, or success after `count` messages.
+  static ibv_wc_status send(Stream& stream, uint64_t count, size_t length) {
+    const Node node(Site::near);
+    XrcSender sender(node, {.depth = kDepth});
+    const uint32_t srq_number = join(sender, stream);
+    for (uint64_t posted = 0, done = 0; done != count; ++done) {
+      for (; posted != count && posted != done + kDepth; ++posted) {
+        sender.send(srq_number, posted, length);
+      }
+      const ibv_wc_status status = sender.outbox().outcome(done);
+      if (status != IBV_WC_SUCCESS) return status;
+    }
+    return IBV_WC_SUCCESS;
+  }
+
+  static void send_all(Stream& stream, uint64_t count, size_t length) {
+    require_equal("the status", send(stream, count, length), IBV_WC_SUCCESS);
+  }
+
+  DomainFile file_;
+  Shared<Stream> doomed_;
+  Shared<Stream> spared_;
+  Shared<Milestone> killed_;
+};
+
+TEST_F(XrcKills, KillingTheOwnerOfAnSrqFailsOnlyItsSender) {
+  constexpr uint64_t kMessages = 8 * kDepth;
+  const auto receive = [&](Stream& stream, uint64_t count) {
+    const Node node(Site::far);
+    const Domain domain = shared_domain(node, file_);
+    XrcTarget target(node, domain.get(), {.depth = kDepth});
+    const Qp receiver = accept(domain.get(), target, stream);
+    for (uint64_t id = 0; id != count; ++id) {
+      if (id == count / 2) killed_->await();
+      target.expect(id, kLong);
+      stream.arrived.reach();
+    }
+  };
+  Child victim([&] { receive(*doomed_, UINT64_MAX); });
+  Child bereft([&] {
+    require_equal("the status", send(*doomed_, UINT64_MAX, kLong), IBV_WC_REM_INV_REQ_ERR);
+  });
+  Child receiver([&] { receive(*spared_, kMessages); });
+  Child sender([&] { send_all(*spared_, kMessages, kLong); });
+  spared_->arrived.await(kMessages / 2);
+  doomed_->arrived.await(2 * kDepth);
+  victim.kill();
+  killed_->reach();
+  EXPECT_TRUE(bereft.succeeds());
+  EXPECT_TRUE(sender.succeeds());
+  EXPECT_TRUE(receiver.succeeds());
+}
+
+// The two are frozen in turn, so that buffers are granted to offers whose payloads never follow.
+TEST_F(XrcKills, ASenderKilledInsideAMessageTakesNoneOfTheSrqsBuffers) {
+  const Shared<Milestone> step;
+  Child receiver([&] {
+    const Node node(Site::far);
+    const Domain domain = shared_domain(node, file_);
+    XrcTarget target(node, domain.get(), {.depth = kDepth});
+    const Qp first = accept(domain.get(), target, *doomed_);
+    target.expect(0, kLong);
+    step->reach();
+    step->await(5);
+    require_equal("silence", stays_empty(target.inbox().cq()) ? 1 : 0, 1);
+    step->reach();
+    const Qp second = accept(domain.get(), target, *spared_);
+    for (uint64_t id = 0; id != kDepth; ++id) {
+      target.inbox().verify(next_completion(target.inbox().cq()), id, kShort);
+    }
+  });
+  Child victim([&] {
+    const Node node(Site::near);
+    XrcSender sender(node);
+    const uint32_t srq_number = join(sender, *doomed_);
+    sender.send(srq_number, 0, kLong);
+    sender.outbox().confirm(0);
+    step->reach();
+    step->await(3);
+    for (uint64_t id = 1; id <= kDepth; ++id) sender.send(srq_number, id, kLong);
+    require_equal("silence", stays_empty(sender.outbox().cq()) ? 1 : 0, 1);
+    step->reach();
+    sleep_until_killed();
+  });
+  step->await(2);
+  receiver.freeze();
+  step->reach();
+  step->await(4);
+  victim.freeze();
+  receiver.thaw();
+  step->reach();
+  step->await(6);
+  victim.kill();
+  Child sender([&] { send_all(*spared_, kDepth, kShort); });
+  EXPECT_TRUE(sender.succeeds());
+  EXPECT_TRUE(receiver.succeeds());
 }
 
 }  // namespace
