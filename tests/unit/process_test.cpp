@@ -171,7 +171,8 @@ TEST_F(Process, ChildrenDoNotDisturbTheParent) {
   for (int round = 0; round < scaled(20); ++round) {
     rig.exchange(connection);
     EXPECT_EQ(in_child([] {}), 0);
-#ifndef __SANITIZE_THREAD__  // It cannot start a thread in the child of a threaded process.
+// Neither can start a thread in the child of a threaded process.
+#if !defined(__SANITIZE_THREAD__) && !defined(UNDER_QEMU_USER)
     EXPECT_EQ(in_child([] {
                 SrqRig own;
                 own.exchange(own.connect());
