@@ -66,4 +66,4 @@ check routed-loss on_routers lossy_stream
 check routed-outage on_routers interrupted_stream
 check iwarp-resets on_iwarp reset_stream --first 1
 check iwarp-loss on_iwarp lossy_stream --first 0
-check iwarp-outage on_iwarp interrupted_stream --first 1
+[[ -z ${GUEST_FULL:-} ]] || check iwarp-outage on_iwarp interrupted_stream --first 1

@@ -5,6 +5,8 @@ add_executable(srq_tests
   delivery_test.cpp emulation_test.cpp errors_test.cpp events_test.cpp kernel_test.cpp
   process_test.cpp)
 target_link_libraries(srq_tests PRIVATE verbshim_srq_rig PkgConfig::rdmacm GTest::gtest_main)
+# Optimising test bodies would take longer than running them.
+target_compile_options(srq_tests PRIVATE -O0)
 
 add_executable(srq_differential differential.cpp world.cpp)
 target_link_libraries(srq_differential PRIVATE verbshim_srq_rig)

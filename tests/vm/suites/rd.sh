@@ -54,7 +54,7 @@ check rd-udaddy udaddy_pair
 # From here on only RC can carry a program's messages over the link.
 block_plain_ud
 check rd-off-cannot-cross-the-link plain_ud_is_blocked "${ud_pingpong[@]}"
-for loss in 0 5; do
+for loss in $(full_or_short "0 5" 5); do
   check "rd-pingpong-loss-$loss" rd_pair "$loss%" "${ud_pingpong[@]}" -n "$count"
   check "rd-pingpong-events-loss-$loss" rd_pair "$loss%" "${ud_pingpong[@]}" -n "$count" -e
   check "rd-send-bw-loss-$loss" rd_pair "$loss%" ib_send_bw "${ud_perftest[@]}" -n 1000

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # The same build of the plugin under the releases of rdma-core in GUEST_RDMA_CORES.
+# In the short form, only the last gets every check.
 
 source "$SOURCE/tests/vm/suites/common.sh"
 source "$SOURCE/tests/vm/suites/srq_pingpong.sh"
@@ -23,7 +24,11 @@ check_release() {
   cp "$DRIVER_FILE" "$DRIVER_FOLDER/"
 
   check "$name-is-in-use" uses_own_libibverbs "$prefix"
-  srq_pingpong_checks "$name"
+  if [[ -n ${GUEST_FULL:-} || $prefix == "${prefixes[-1]}" ]]; then
+    srq_pingpong_checks "$name"
+  else
+    srq_loading_checks "$name"
+  fi
   check "$name-rd-and-xrc" rd_and_xrc
 }
 

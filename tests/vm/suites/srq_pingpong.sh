@@ -32,15 +32,19 @@ loaded_in_order() {
     "$(sed -n 's|.*calling init: .*/lib\(.*\)-rdmav.*|\1|p' "$LOGS/server.log" | xargs)" "$*"
 }
 
-srq_pingpong_checks() {
+srq_loading_checks() {
   check "$1-fails-without-driver-file" \
     fails_with "Couldn't create SRQ" no_srq without_plugin "${SRQ_PINGPONG[@]}"
+  check "$1-vendor-loaded-first" loaded_in_order rxe verbshim
+  check "$1-vendor-loaded-last" loaded_in_order verbshim rxe
+}
+
+srq_pingpong_checks() {
+  srq_loading_checks "$1"
   check "$1-1-queue-pair" srq_pair "$RXE0" "${SRQ_PINGPONG[@]}" -q 1
   check "$1-16-queue-pairs" srq_pair "$RXE0" "${SRQ_PINGPONG[@]}" -q 16
   check "$1-200-queue-pairs" srq_pair "$RXE0" "${SRQ_PINGPONG[@]}" -q 200 -r 500
   check "$1-events" srq_pair "$RXE0" "${SRQ_PINGPONG[@]}" -e
   check "$1-native-client-and-no-kernel-srq" kernel_holds_no_srq
   check "$1-native-server" native_server
-  check "$1-vendor-loaded-first" loaded_in_order rxe verbshim
-  check "$1-vendor-loaded-last" loaded_in_order verbshim rxe
 }

@@ -34,5 +34,9 @@ xrc_checks() {
 
 check xrc-fails-without-driver-file fails_with "Couldn't Open the XRC Domain" \
   without_plugin "${XSRQ_PINGPONG[@]}"
-xrc_checks xrc
 xrc_checks xrc-no-srq no_srq
+if [[ -n ${GUEST_FULL:-} ]]; then
+  xrc_checks xrc
+else
+  check xrc-pingpong xrc_pair "${XSRQ_PINGPONG[@]}"
+fi
