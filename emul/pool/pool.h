@@ -187,6 +187,7 @@ class Pool final : public Engine, private Quota::Holder {
                 uint32_t sequence);
   [[gnu::noinline]] bool on_landing(Connection& connection, const ibv_wc& wc);
   [[gnu::noinline]] bool on_open(Connection& connection, const wire::Open& open);
+  bool recall_landings(const Inflow& inflow);
   Inflow* find_inflow(Receiver& receiver, uint64_t id, uint32_t first);
   void refuse(Binding& binding, wire::Verdict verdict);
   void refuse(Binding& binding, ReceiveQueue::Outcome outcome);

@@ -264,17 +264,9 @@ bool Pool::on_open(Connection& connection, const wire::Open& open) {
     return true;
   }
   Inflow* inflow = find_inflow(*receiver, open.flow, open.sequence);
-  if (inflow == nullptr) {
+  if (inflow == nullptr || recall_landings(*inflow)) {
     refuse(binding, Verdict::busy);
     return true;
-  }
-  // The sender has left its old connection, whose landings may hold the only receives there are.
-  if (inflow->bindings != 0) {
-    for (const auto& other : connections_) {
-      if (other && !other->landings.empty() && other->landings.front().binding->inflow == inflow) {
-        break_connection(*other, "the peer has left it");
-      }
-    }
   }
   ++inflow->bindings;
   List<Inflow, Unbound>::remove(*inflow);
@@ -305,6 +297,20 @@ bool Pool::on_open(Connection& connection, const wire::Open& open) {
     refuse(binding, binding.admission.verdict);
   }
   return true;
+}
+
+// Breaks a connection that the flow's sender has left, if it holds receives, and says whether there
+// is one. The flow waits for those, or its receives would complete out of posting order.
+bool Pool::recall_landings(const Inflow& inflow) {
+  if (inflow.bindings == 0) return false;
+  bool found = false;
+  for (const auto& other : connections_) {
+    if (other && !other->landings.empty() && other->landings.front().binding->inflow == &inflow) {
+      break_connection(*other, "the peer has left it");
+      found = true;
+    }
+  }
+  return found;
 }
 
 // Returns null if there is no room for another.

@@ -54,6 +54,11 @@ class Inbox {
     }
   }
 
+  // In place of post(), where receives may complete out of order: the buffer that `wc` names.
+  void post_again(ibv_qp* qp, const ibv_wc& wc) const {
+    post_recv(qp, wc.wr_id + depth_, buffer_.sge(offset_of(wc.wr_id), slot_size_));
+  }
+
   // Throws unless `wc` reports that message, whole, in the buffer that it names.
   void verify(const ibv_wc& wc, uint64_t seed, size_t length) const;
 

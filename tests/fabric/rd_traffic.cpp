@@ -164,7 +164,9 @@ class Rank {
       const uint64_t number = peers_.at(rank).received++;
       const uint64_t seed = seed_of(rank, self_, number);
       endpoint_.inbox().verify(wc, seed, length_of(seed));
-      endpoint_.post_receives(1);
+      // Only another sender's message may overtake a large one.
+      if (plan_.ranks == 2) require_equal("the receive that completed", wc.wr_id, number);
+      endpoint_.inbox().post_again(endpoint_.qp(), wc);
       if (number == 0 && ++peers_heard_ == plan_.ranks - 1) board_.flowing.reach();
     }
     board_.received += taken;

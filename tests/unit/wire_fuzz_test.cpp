@@ -342,6 +342,31 @@ TEST_F(FuzzPool, CompletesEverySendToAReceiverThatLies) {
   EXPECT_GT(frames, rounds);
 }
 
+// The receiver may learn of a connection's end only from the open on the next one.
+TEST_F(FuzzPool, ReceivesCompleteInPostingOrderAfterASenderLeavesItsGrants) {
+  const auto frame_for = [&](const MockLink& link, uint64_t incarnation, wire::Kind kind) {
+    Bytes frame = link.header(0);
+    append(frame, wire::Open{wire::Kind::open, wire::Service::rd, 0, 0, 5, 1, incarnation, 99,
+                             world_->target->qp_num, 0, 0});
+    append(frame, wire::Message{kind, 0, 0, 0, kQkey, 0});
+    return frame;
+  };
+  std::array links{MockLink(world_->mock), MockLink(world_->mock)};
+  std::array cms{CmPeer(2, RDMA_PS_IB), CmPeer(2, RDMA_PS_IB)};
+  const uint64_t incarnation = connect(cms[0], links[0], encoded(hello(1, true))).value();
+  ASSERT_TRUE(links[0].send(frame_for(links[0], incarnation, wire::Kind::offer)));
+  ASSERT_FALSE(try_completion(world_->cq.get(), 50));
+
+  ASSERT_TRUE(connect(cms[1], links[1], encoded(hello(1, true))));
+  std::optional<ibv_wc> wc;
+  for (Deadline deadline; !wc; deadline.pause("the message to be taken")) {
+    links[1].send(frame_for(links[1], incarnation, wire::Kind::message));
+    wc = try_completion(world_->cq.get(), 50);
+  }
+  EXPECT_EQ(wc->status, IBV_WC_SUCCESS);
+  EXPECT_EQ(wc->wr_id, 0);
+}
+
 TEST_F(FuzzPool, PeerCannotWriteMemoryThatTheEndpointDidNotOpen) {
   for (const bool direct : {false, true}) {
     MockLink link(world_->mock);
