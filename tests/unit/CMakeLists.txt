@@ -26,6 +26,12 @@ function(unit_test name filter)
   endif()
 endfunction()
 
+# On a slow machine the plugin's timers fire in the middle of these.
+set(timed RdSends.*:RdContexts.*)
+if(NOT VERBSHIM_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+  unit_test(rd_economy ${timed})
+endif()
+
 unit_test(hooking Hooking.*)
 unit_test(simulator Simulator.*)
 unit_test(srq Srq*)
@@ -35,7 +41,7 @@ foreach(engine Srq Rd Xrc)
 endforeach()
 unit_test(threads Threads.*)
 unit_test(process Process.*)
-unit_test(rd Rd*)
+unit_test(rd Rd*-${timed})
 unit_test(fuzz Fuzz*)
 
 # These replace dlsym and operator new, as the sanitizers do.
@@ -58,7 +64,7 @@ if(NOT VERBSHIM_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   add_test(NAME unit.valgrind COMMAND
     valgrind -q --fair-sched=yes --leak-check=full --errors-for-leak-kinds=definite
     --show-leak-kinds=definite --error-exitcode=1 $<TARGET_FILE:unit_tests> --gtest_brief=1
-    --gtest_filter=-Heap.*:Threads.*:*4096:*InRd/erdma:*InXrc/erdma)
+    --gtest_filter=-${timed}:Heap.*:Threads.*:*4096:*InRd/erdma:*InXrc/erdma)
   set_tests_properties(unit.valgrind PROPERTIES
     ENVIRONMENT TEST_INSTRUMENTED=1 LABELS valgrind TIMEOUT 900)
 endif()
