@@ -134,6 +134,15 @@ void Engine::announce_unsure() {
   for (const Filled& filled : filled_) filled.cq->announce_unsure();
 }
 
+void Engine::narrow_lanes() {
+  if (!solicited_is_hidden() || wanted() != Arming::solicited) return;
+  serves_solicited_ = true;
+  // A lane cannot go from any completion back to solicited ones until it has fired.
+  for (Lane& lane : lanes_) {
+    if (lane.armed == Arming::all) spend_arming(lane);
+  }
+}
+
 // Returns whether any new completion will wake the thread.
 bool Engine::arm_lanes() {
   const Arming arming =
@@ -149,6 +158,13 @@ bool Engine::arm_lanes() {
   return hears_all;
 }
 
+void Engine::inherit_arming() {
+  if (wanted() != Arming::solicited) return;
+  const NoCancel no_cancel;
+  narrow_lanes();
+  if (!arm_lanes()) wake_background();
+}
+
 void Engine::catch_up() {
   const NoCancel no_cancel;
   const bool fired = serves_solicited_ && take_events();
@@ -161,13 +177,7 @@ void Engine::catch_up() {
 void Engine::expect_sleep(const CompletionQueue& cq) {
   if (std::ranges::none_of(filled_, [&](const Filled& filled) { return filled.cq == &cq; })) return;
   const NoCancel no_cancel;
-  if (solicited_is_hidden() && wanted() == Arming::solicited) {
-    serves_solicited_ = true;
-    // A lane cannot go from any completion back to solicited ones until it has fired.
-    for (Lane& lane : lanes_) {
-      if (lane.armed == Arming::all) spend_arming(lane);
-    }
-  }
+  narrow_lanes();
   const bool unsure =
       std::ranges::any_of(lanes_, [](const Lane& lane) { return lane.armed == Arming::none; });
   if (!arm_lanes()) wake_background();

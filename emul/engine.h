@@ -71,6 +71,10 @@ class Engine : public Watcher {
   // Ends `dormant_`. Under the lock.
   void attach_deferred();
 
+  // For when nothing can have arrived yet: a CQ may have been armed before the engine fed it.
+  // Under the lock.
+  void inherit_arming();
+
   void await_event();
   void wake_background() { reactor_->wake(*this); }
 
@@ -91,6 +95,7 @@ class Engine : public Watcher {
   Time on_wake(Time now) final;
   bool take_events();
   [[nodiscard]] Arming wanted() const;
+  void narrow_lanes();
   bool arm_lanes();
   void announce_unsure();
 

@@ -68,6 +68,7 @@ void ReceiveQueue::join(Member& member, ibv_qp_init_attr_ex& attr) {
     --lanes_.back().room;  // For spend_arming().
     gate_.chores = lanes_.size() > 1 ? Gate::kChores : 0;
   }
+  if (member_count_ == 0) inherit_arming();
 
   const bool datagrams = member.type == IBV_QPT_UD;
   auto staging = std::ranges::find_if(stagings_, [&](const Staging& other) {

@@ -392,6 +392,15 @@ TEST_F(EmulationDifference, SecondCqOfAQueueWidensSolicitedOnlyArming) {
   EXPECT_EQ(next_cq_event(rig.channel.get()), rig.cq.get());
 }
 
+TEST_F(EmulationDifference, ArmingBeforeACqsFirstMemberIsForAnyMessage) {
+  const Cq fresh = rig.device.make_cq(16, rig.channel.get());
+  check(ibv_req_notify_cq(fresh.get(), 1), "ibv_req_notify_cq");
+  const Link link = rig.link_to({.send_cq = fresh.get(), .srq = rig.srq.get()});
+  rig.post(100);
+  rig.send(link, 100);
+  EXPECT_EQ(next_cq_event(rig.channel.get()), fresh.get());
+}
+
 TEST_F(EmulationDifference, SolicitedOnlyArmingKeepsTheThreadLookingIn) {
   const auto entries = rig.post_many(60, 100);
   check(ibv_req_notify_cq(rig.cq.get(), 1), "ibv_req_notify_cq");

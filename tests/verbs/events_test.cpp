@@ -213,6 +213,29 @@ TEST(SrqArming, SolicitedOnlyWaitsForASolicitedMessage) {
   rig.receive(entries[2], last);
 }
 
+TEST(SrqArming, SolicitedOnlyHoldsForAQueueThatJoinsLater) {
+  Rig rig;
+  const Srq earlier = rig.device.make_srq(1);
+  const Link bystander = rig.link_to({.send_cq = rig.cq.get(), .srq = earlier.get()});
+  // The second time, the queue has been idle with no member.
+  for (int round = 0; round != 2; ++round) {
+    arm(rig.cq.get(), true);
+    const Link link = rig.link();
+    const auto entries = rig.post_many(2, 64);
+    const Message first = rig.send(link, 1);
+    EXPECT_EQ(try_cq_event(rig.channel.get(), kQuietMs), nullptr) << "round " << round;
+    const Message last = rig.send(link, 2, kSolicited);
+    next_cq_event(rig.channel.get());
+    rig.receive(entries[0], first);
+    rig.receive(entries[1], last);
+    arm(rig.cq.get());
+    const Entry entry = rig.post(64);
+    const Message any = rig.send(link, 3);
+    next_cq_event(rig.channel.get());
+    rig.receive(entry, any);
+  }
+}
+
 TEST(SrqArming, EachCqOfAChannelWakesForItsOwnMembers) {
   Rig rig;
   const Cq second = rig.device.make_cq(64, rig.channel.get());

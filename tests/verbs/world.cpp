@@ -90,6 +90,7 @@ std::string World::register_again() {
 }
 
 std::string World::create_member(size_t index, const MemberSpec& spec) {
+  if (side_ == Side::emulated && !spec.plain && spec.cq == 1) plugin_polls_extended_ = true;
   members_[index] = {
       .spec = spec,
       .link = rig_.link_to({.type = spec.type,
@@ -296,7 +297,7 @@ void World::collect(size_t cq, size_t batch) {
       wcs.resize(ibv_poll_cq(cq_at(cq), static_cast<int>(batch), wcs.data()));
     } else {
       // Soft-RoCE's provider in rdma-core 44 breaks its CQ when a batch runs into the end.
-      wcs = extended_cq_.poll(side_ == Side::native ? 1 : batch);
+      wcs = extended_cq_.poll(plugin_polls_extended_ ? batch : 1);
     }
     if (wcs.size() > due_[cq]) throw std::runtime_error("a completion too many");
     due_[cq] -= wcs.size();

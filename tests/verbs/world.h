@@ -102,6 +102,7 @@ class World {
   const Side side_;
   Rig rig_;
   ExtendedCq extended_cq_;
+  bool plugin_polls_extended_ = false;
   Mr passing_;
   Mr read_only_;
   std::array<Srq, kSrqs> srqs_;
