@@ -1,37 +1,14 @@
 #include "tests/fabric/processes.h"
 
-#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <cstdio>
-#include <cstdlib>
-#include <exception>
 
 namespace verbshim::test {
-namespace {
 
-pid_t fork_with_empty_buffers() {
-  check(std::fflush(nullptr), "fflush");
-  const pid_t pid = fork();
-  if (pid < 0) throw_error(errno, "fork");
-  return pid;
-}
-
-}  // namespace
-
-Child::Child(const std::function<void()>& body) : pid_(fork_with_empty_buffers()) {
-  if (pid_ != 0) return;
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  try {
-    body();
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "process %d: %s\n", getpid(), error.what());
-    _exit(EXIT_FAILURE);
-  }
-  std::exit(EXIT_SUCCESS);
-}
+Child::Child(const std::function<void()>& body) : pid_(start_child(body)) {}
 
 bool Child::succeeds() {
   int status = 0;

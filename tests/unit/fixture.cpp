@@ -4,7 +4,6 @@
 #include <sys/resource.h>
 
 #include <filesystem>
-#include <fstream>
 #include <system_error>
 
 namespace sim {
@@ -45,7 +44,7 @@ void PluginTest::expect_nothing_left() const {
   sim::reset();
   EXPECT_EQ(open_descriptors(), descriptors_);
   // A thread that has been joined stays listed for a moment.
-  for (Deadline deadline; plugin_threads() != 0;) deadline.pause("the plugin's thread to end");
+  for (Deadline deadline; !plugin_threads().empty();) deadline.pause("the plugin's thread to end");
 }
 
 void PersonalityTest::SetUp() {
@@ -59,16 +58,6 @@ bool is_in_the_device(const void* code) {
   dladdr(code, &found);
   dladdr(reinterpret_cast<void*>(sim::totals), &device);
   return found.dli_fbase == device.dli_fbase;
-}
-
-int plugin_threads() {
-  int count = 0;
-  for (const auto& task : directory_iterator("/proc/self/task")) {
-    std::string name;
-    std::ifstream(task.path() / "comm") >> name;
-    count += name == "verbshim" ? 1 : 0;
-  }
-  return count;
 }
 
 std::string log_of(const std::function<void()>& action) {

@@ -35,7 +35,6 @@ class PersonalityTest : public PluginTest, public testing::WithParamInterface<si
                            testing::PrintToStringParamName())
 
 bool is_in_the_device(const void* code);
-int plugin_threads();
 std::string log_of(const std::function<void()>& action);
 // The errno of the verb that failed in `action`, or 0.
 int error_of(const std::function<void()>& action);

@@ -25,7 +25,7 @@ TEST_F(Hooking, PlainProgramGetsNoHookOnItsDataPathNoThreadAndNoQueue) {
   connect(qp.get(), address_of(qp.get()));
   EXPECT_GT(node.device.attributes().max_srq, 0);
   EXPECT_TRUE(has_plain_data_path(node.device));
-  EXPECT_EQ(plugin_threads(), 0);
+  EXPECT_TRUE(plugin_threads().empty());
   EXPECT_EQ(sim::usage(), (sim::Usage{.pds = 1,
                                       .mrs = 1,
                                       .channels = 1,

@@ -1,8 +1,5 @@
 // Threads, fork and exit in the program around the plugin.
 
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <atomic>
 #include <thread>
 
@@ -18,20 +15,6 @@ void in_parallel(int threads, const std::function<void(int)>& work) {
   for (int index = 0; index < threads; ++index) {
     running.emplace_back([&work, index] { EXPECT_NO_THROW(work(index)); });
   }
-}
-
-// The child ends through exit(), with whatever `work` left open. Returns its wait status.
-int in_child(const std::function<void()>& work) {
-  std::fflush(nullptr);
-  const pid_t child = fork();
-  if (child == 0) {
-    alarm(3 * kPatienceMs / 1000);
-    const int error = error_of(work);
-    exit(error);
-  }
-  int status = -1;
-  waitpid(child, &status, 0);
-  return status;
 }
 
 using Threads = PluginTest;
@@ -139,7 +122,7 @@ TEST_F(Threads, ShareOnePoolAmongRdEndpoints) {
 using Process = PluginTest;
 
 TEST_F(Process, ExitsWithObjectsOpen) {
-  EXPECT_EQ(in_child([] {
+  EXPECT_EQ(run_in_child([] {
               static auto* const rig = new SrqRig;
               rig->exchange(rig->connect());
               rig->post();
@@ -149,7 +132,7 @@ TEST_F(Process, ExitsWithObjectsOpen) {
 }
 
 TEST_F(Process, ExitsWithDatagramsUnderWay) {
-  EXPECT_EQ(in_child([] {
+  EXPECT_EQ(run_in_child([] {
               static auto* const swarm = new Swarm(2, 1);
               for (int i = 0; i < 20; ++i) swarm->send(0, 1);
             }),
@@ -160,7 +143,7 @@ TEST_F(Process, ChildLeavesTheParentsPoolAlone) {
   Swarm swarm(2, 1);
   for (int round = 0; round < 5; ++round) {
     swarm.send(0, 1);
-    EXPECT_EQ(in_child([] {}), 0);
+    EXPECT_EQ(run_in_child([] {}), 0);
     swarm.drain();
   }
 }
@@ -170,10 +153,10 @@ TEST_F(Process, ChildrenDoNotDisturbTheParent) {
   const Connection& connection = rig.connect();
   for (int round = 0; round < scaled(20); ++round) {
     rig.exchange(connection);
-    EXPECT_EQ(in_child([] {}), 0);
+    EXPECT_EQ(run_in_child([] {}), 0);
 // Neither can start a thread in the child of a threaded process.
 #if !defined(__SANITIZE_THREAD__) && !defined(UNDER_QEMU_USER)
-    EXPECT_EQ(in_child([] {
+    EXPECT_EQ(run_in_child([] {
                 SrqRig own;
                 own.exchange(own.connect());
               }),

@@ -1,35 +1,17 @@
 #include "tests/verbs/process.h"
 
-#include <dirent.h>
 #include <linux/capability.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <cstdio>
-#include <cstdlib>
-#include <exception>
-#include <fstream>
 
-#include "tests/support/wait.h"
+#include "tests/support/handles.h"
+#include "tests/support/threads.h"
 
 namespace verbshim::test {
 namespace {
-
-// Empty if the thread has gone.
-std::string status_field(const std::string& directory, const std::string& name) {
-  std::ifstream status(directory + "/status");
-  for (std::string line; std::getline(status, line);) {
-    if (line.starts_with(name + ":\t")) return line.substr(name.size() + 2);
-  }
-  return {};
-}
-
-uint64_t status_number(const std::string& directory, const std::string& name, int base = 10) {
-  return std::strtoull(status_field(directory, name).c_str(), nullptr, base);
-}
 
 void allow_unlimited_locking(bool allowed) {
   __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3, .pid = 0};
@@ -83,39 +65,5 @@ ScopedLockLimit::~ScopedLockLimit() {
 }
 
 uint64_t pinned_bytes() { return status_number("/proc/self", "VmPin") << 10; }
-
-std::vector<ThreadState> plugin_threads() {
-  std::vector<ThreadState> threads;
-  const Handle<DIR, closedir> tasks(check(opendir("/proc/self/task"), "opendir"));
-  while (const dirent* task = readdir(tasks.get())) {
-    const std::string directory = std::string("/proc/self/task/") + task->d_name;
-    if (task->d_name[0] == '.' || status_field(directory, "Name") != "verbshim") continue;
-    threads.push_back({.blocked_signals = status_number(directory, "SigBlk", 16),
-                       .context_switches = status_number(directory, "voluntary_ctxt_switches") +
-                                           status_number(directory, "nonvoluntary_ctxt_switches"),
-                       .sleeping = status_field(directory, "State").starts_with("S")});
-  }
-  return threads;
-}
-
-int run_in_child(const std::function<void()>& body) {
-  std::fflush(nullptr);
-  const pid_t child = fork();
-  if (child < 0) throw_error(errno, "fork");
-  if (child == 0) {
-    try {
-      body();
-    } catch (const std::exception& error) {
-      std::fprintf(stderr, "child: %s\n", error.what());
-      _exit(EXIT_FAILURE);
-    }
-    std::exit(EXIT_SUCCESS);
-  }
-  int status = 0;
-  for (Deadline deadline; waitpid(child, &status, WNOHANG) == 0;) {
-    if (!deadline.wait()) kill(child, SIGKILL);
-  }
-  return status;
-}
 
 }  // namespace verbshim::test

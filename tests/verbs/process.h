@@ -3,9 +3,7 @@
 #include <sys/resource.h>
 
 #include <cstdint>
-#include <functional>
 #include <string>
-#include <vector>
 
 // What the kernel shows of this process, and ways to change its surroundings for a scope.
 namespace verbshim::test {
@@ -43,16 +41,5 @@ class ScopedLockLimit {
 };
 
 uint64_t pinned_bytes();
-
-struct ThreadState {
-  uint64_t blocked_signals;  // Bit n - 1 stands for signal n.
-  uint64_t context_switches;
-  bool sleeping;
-};
-
-std::vector<ThreadState> plugin_threads();
-
-// Runs `body` in a forked child, which then calls exit(0). Returns its wait status.
-int run_in_child(const std::function<void()>& body);
 
 }  // namespace verbshim::test
