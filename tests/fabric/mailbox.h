@@ -37,7 +37,7 @@ class Outbox {
   size_t composed_ = 0;
 };
 
-// The buffers and completions of a receive queue. They are posted and consumed in a ring.
+// The buffers and completions of a receive queue.
 class Inbox {
  public:
   // `header` bytes come before the payload in each buffer.
@@ -46,7 +46,7 @@ class Inbox {
   [[nodiscard]] ibv_cq* cq() const { return cq_.get(); }
   [[nodiscard]] uint8_t* header_of(const ibv_wc& wc) const;
 
-  // Queue is ibv_qp or ibv_srq.
+  // Posts the next buffers in turn. Queue is ibv_qp or ibv_srq.
   template <class Queue>
   void post(Queue* queue, uint32_t count) {
     for (; count != 0; --count, ++posted_) {
@@ -54,9 +54,10 @@ class Inbox {
     }
   }
 
-  // In place of post(), where receives may complete out of order: the buffer that `wc` names.
-  void post_again(ibv_qp* qp, const ibv_wc& wc) const {
-    post_recv(qp, wc.wr_id + depth_, buffer_.sge(offset_of(wc.wr_id), slot_size_));
+  // Posts the buffer that `wc` names: receives from several senders may complete out of order.
+  template <class Queue>
+  void post_again(Queue* queue, const ibv_wc& wc) const {
+    post_recv(queue, wc.wr_id + depth_, buffer_.sge(offset_of(wc.wr_id), slot_size_));
   }
 
   // Throws unless `wc` reports that message, whole, in the buffer that it names.

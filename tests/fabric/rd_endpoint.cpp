@@ -42,7 +42,7 @@ ibv_wc_status RdEndpoint::perform(const Address& peer, const Send& request,
 ibv_wc RdEndpoint::expect(uint64_t seed, size_t length) {
   const ibv_wc wc = next_completion(inbox_.cq());
   inbox_.verify(wc, seed, length);
-  post_receives(1);
+  inbox_.post_again(qp(), wc);
   return wc;
 }
 

@@ -35,7 +35,7 @@ class RdEndpoint {
   // Posts through ibv_qp_ex and waits for the result.
   ibv_wc_status perform(const Address& peer, const Send& request, const Operands& operands = {});
   void post_receives(uint32_t count) { inbox_.post(qp(), count); }
-  // Throws unless that message is the next to arrive, and posts another receive.
+  // Throws unless that message is the next to arrive, and posts its buffer again.
   ibv_wc expect(uint64_t seed, size_t length);
   // One message from end to end. Returns the receiver's completion.
   ibv_wc deliver(RdEndpoint& receiver, uint64_t seed, size_t length = kShort, const Send& how = {});

@@ -91,7 +91,7 @@ XrcTarget::XrcTarget(const Device& device, ibv_xrcd* domain, const MailboxSpec& 
 ibv_wc XrcTarget::expect(uint64_t seed, size_t length) {
   const ibv_wc arrival = next_completion(inbox_.cq());
   inbox_.verify(arrival, seed, length);
-  post_receives(1);
+  inbox_.post_again(srq(), arrival);
   return arrival;
 }
 

@@ -49,7 +49,7 @@ class XrcTarget {
   [[nodiscard]] Inbox& inbox() { return inbox_; }
 
   void post_receives(uint32_t count) { inbox_.post(srq(), count); }
-  // Throws unless that message is the next to arrive, and posts another receive.
+  // Throws unless that message is the next to arrive, and posts its buffer again.
   ibv_wc expect(uint64_t seed, size_t length);
 
  private:

@@ -21,13 +21,29 @@ void become(uid_t user) {
   check(setuid(user), "setuid");
 }
 
+// How the two ends of an XRC connection find each other, for shared memory.
+struct Ends {
+  [[nodiscard]] Qp accept(ibv_xrcd* domain) {
+    Qp qp = make_receiver(domain);
+    connect(qp.get(), sender.get());
+    receiver.publish(address_of(qp.get()));
+    return qp;
+  }
+
+  void join(ibv_qp* qp) {
+    sender.publish(address_of(qp));
+    connect(qp, receiver.get());
+  }
+
+  Notice<Address> sender;
+  Notice<Address> receiver;
+};
+
 class XrcProcesses : public testing::Test {
  protected:
   static constexpr unsigned kTargets = 8;
 
-  struct Board {
-    Notice<Address> sender;
-    Notice<Address> receiver;
+  struct Board : Ends {
     std::array<Notice<uint32_t>, kTargets> srq_numbers;
     Milestone opened;
     Milestone rounds;  // Of kTargets messages that the sender knows to have arrived.
@@ -39,9 +55,7 @@ class XrcProcesses : public testing::Test {
   void create_receiver() const {
     const Node node(Site::far);
     const Domain domain = shared_domain(node, file_);
-    const Qp receiver = make_receiver(domain.get());
-    connect(receiver.get(), board_->sender.get());
-    board_->receiver.publish(address_of(receiver.get()));
+    const Qp receiver = board_->accept(domain.get());
     board_->halfway.await();
   }
 
@@ -62,8 +76,7 @@ class XrcProcesses : public testing::Test {
   void send_in_turn(unsigned targets, uint64_t messages) const {
     const Node node(Site::near);
     XrcSender sender(node);
-    board_->sender.publish(address_of(sender.qp()));
-    connect(sender.qp(), board_->receiver.get());
+    board_->join(sender.qp());
     for (unsigned i = 0; i != targets; ++i) static_cast<void>(board_->srq_numbers.at(i).get());
     for (uint64_t id = 0; id != messages; ++id) {
       if (id == messages / 2) {
@@ -228,25 +241,20 @@ class XrcKills : public testing::Test {
  protected:
   static constexpr uint32_t kDepth = 4;
 
-  struct Stream {
-    Notice<Address> sender;
-    Notice<Address> receiver;
+  struct Stream : Ends {
     Notice<uint32_t> srq_number;
     Milestone arrived;
   };
 
   static Qp accept(ibv_xrcd* domain, const XrcTarget& target, Stream& stream) {
-    Qp receiver = make_receiver(domain);
-    connect(receiver.get(), stream.sender.get());
-    stream.receiver.publish(address_of(receiver.get()));
+    Qp receiver = stream.accept(domain);
     stream.srq_number.publish(target.number());
     return receiver;
   }
 
   // Returns the number of the stream's SRQ.
   static uint32_t join(const XrcSender& sender, Stream& stream) {
-    stream.sender.publish(address_of(sender.qp()));
-    connect(sender.qp(), stream.receiver.get());
+    stream.join(sender.qp());
     return stream.srq_number.get();
   }
 

@@ -32,25 +32,11 @@ class RdRefusedAddress : public PluginTest, public testing::WithParamInterface<R
     return route;
   }
 
-  // The send's status. If it succeeds, the message must arrive whole.
   static ibv_wc_status send_one(const char* mode) {
     const ScopedEnv rd("VERBSHIM_RD", mode);
-    const Node from(0);
-    const Node to(1);
-    ibv_ah_attr route = route_of(to);
-    const Ah ah(check(ibv_create_ah(from.device.pd(), &route), "ibv_create_ah"));
-    const Qp sender = make_qp(from.device.pd(), {.type = IBV_QPT_UD, .send_cq = from.cq.get()});
-    const Qp receiver = make_qp(to.device.pd(), {.type = IBV_QPT_UD, .send_cq = to.cq.get()});
-    activate_ud(sender.get());
-    activate_ud(receiver.get());
-    post_recv(receiver.get(), 0, to.slot(0));
-    fill_payload(from.bytes(0, 100), 7);
-    post_send(sender.get(), {.sge = from.slot(0, 100), .ah = ah.get(), .qpn = receiver->qp_num});
-    const ibv_wc_status status = next_completion(from.cq.get()).status;
-    if (status == IBV_WC_SUCCESS) {
-      check_payload(to.bytes(0, next_success(to.cq.get()).byte_len).subspan(kGrhSize), 7);
-    }
-    return status;
+    const Datagrams from(0);
+    const Datagrams to(1);
+    return from.send_to(to, route_of(to.node));
   }
 };
 

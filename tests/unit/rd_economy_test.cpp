@@ -63,22 +63,6 @@ INSTANTIATE_TEST_SUITE_P(, RdSends, testing::Values("1", "4096"));
 
 using RdContexts = PluginTest;
 
-// A UD queue pair in a context of its own.
-struct Datagrams {
-  explicit Datagrams(int host) : node(host, 2) { activate_ud(qp.get()); }
-
-  void send_to(const Datagrams& peer) const {
-    const Ah ah = node.device.make_ah(peer.node.device.gid());
-    post_recv(peer.qp.get(), 0, peer.node.slot(0));
-    post_send(qp.get(), {.sge = node.slot(0, 8), .ah = ah.get(), .qpn = peer.qp->qp_num});
-    next_success(peer.node.cq.get());
-    next_success(node.cq.get());
-  }
-
-  Node node;
-  Qp qp = make_qp(node.device.pd(), {.type = IBV_QPT_UD, .send_cq = node.cq.get()});
-};
-
 TEST_F(RdContexts, NewcomerToAFullPoolDoesNotEvictEveryOtherContext) {
   constexpr int kPlaces = 24;
   const ScopedEnv rd("VERBSHIM_RD", "require");
@@ -87,7 +71,9 @@ TEST_F(RdContexts, NewcomerToAFullPoolDoesNotEvictEveryOtherContext) {
   std::deque<Datagrams> contexts;
   for (int i = 0; i <= kPlaces; ++i) contexts.emplace_back(0);
   const int64_t beside_the_pool = sim::usage(0).rc_qps;
-  for (const Datagrams& context : contexts) context.send_to(hub);
+  for (const Datagrams& context : contexts) {
+    ASSERT_EQ(context.send_to(hub, route_to(hub.node.device.gid())), IBV_WC_SUCCESS);
+  }
   // One would do. A slow machine gives more of them their turn before the first has closed.
   EXPECT_GT(sim::usage(0).rc_qps - beside_the_pool, kPlaces / 3);
 }

@@ -65,6 +65,22 @@ void SrqRig::exchange(const Connection& connection, uint32_t length) {
   receive();
 }
 
+Datagrams::Datagrams(int device_number) : node(device_number, 2) { activate_ud(qp.get()); }
+
+ibv_wc_status Datagrams::send_to(const Datagrams& peer, ibv_ah_attr route) const {
+  constexpr uint32_t kLength = 100;
+  const Ah ah(check(ibv_create_ah(node.device.pd(), &route), "ibv_create_ah"));
+  post_recv(peer.qp.get(), 0, peer.node.slot(0));
+  fill_payload(node.bytes(0, kLength), qp->qp_num);
+  post_send(qp.get(), {.sge = node.slot(0, kLength), .ah = ah.get(), .qpn = peer.qp->qp_num});
+  const ibv_wc_status status = next_completion(node.cq.get()).status;
+  if (status == IBV_WC_SUCCESS) {
+    const ibv_wc arrival = next_success(peer.node.cq.get());
+    check_payload(peer.node.bytes(0, arrival.byte_len).subspan(kGrhSize), qp->qp_num);
+  }
+  return status;
+}
+
 XrcRig::XrcRig() {
   ibv_context* context = to.device.context();
   ibv_xrcd_init_attr anonymous{IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, -1, O_CREAT};

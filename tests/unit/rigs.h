@@ -63,6 +63,16 @@ struct SrqRig {
   uint64_t received = 0;
 };
 
+// A UD queue pair in a context of its own.
+struct Datagrams {
+  explicit Datagrams(int device_number);
+  // The send's status. If it succeeds, the message must arrive whole.
+  [[nodiscard]] ibv_wc_status send_to(const Datagrams& peer, ibv_ah_attr route) const;
+
+  Node node;
+  Qp qp = make_qp(node.device.pd(), {.type = IBV_QPT_UD, .send_cq = node.cq.get()});
+};
+
 // An XRC send queue pair on sim0, connected to a private domain with two SRQs on sim1.
 struct XrcRig {
   XrcRig();
