@@ -61,10 +61,15 @@ if(NOT VERBSHIM_SANITIZE)
 endif()
 
 if(NOT VERBSHIM_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+  set(valgrind valgrind -q --fair-sched=yes --error-exitcode=1)
   add_test(NAME unit.valgrind COMMAND
-    valgrind -q --fair-sched=yes --leak-check=full --errors-for-leak-kinds=definite
-    --show-leak-kinds=definite --error-exitcode=1 $<TARGET_FILE:unit_tests> --gtest_brief=1
-    --gtest_filter=-${timed}:Heap.*:Threads.*:*4096:*InRd/erdma:*InXrc/erdma)
-  set_tests_properties(unit.valgrind PROPERTIES
+    ${valgrind} --leak-check=full --errors-for-leak-kinds=definite --show-leak-kinds=definite
+    $<TARGET_FILE:unit_tests> --gtest_brief=1
+    --gtest_filter=-${timed}:Heap.*:Threads.*:Process.*:*4096:*InRd/erdma:*InXrc/erdma)
+  # In a forked child, what the parent's other threads were holding looks leaked. ASan checks these
+  # for leaks instead.
+  add_test(NAME unit.valgrind.process COMMAND
+    ${valgrind} --leak-check=no $<TARGET_FILE:unit_tests> --gtest_brief=1 --gtest_filter=Process.*)
+  set_tests_properties(unit.valgrind unit.valgrind.process PROPERTIES
     ENVIRONMENT TEST_INSTRUMENTED=1 LABELS valgrind TIMEOUT 900)
 endif()
