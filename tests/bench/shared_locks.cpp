@@ -3,6 +3,7 @@
 // receive a whole message. As a control, the same with one SRQ and CQ for both must get stuck.
 #include <semaphore.h>
 #include <sys/ptrace.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -12,6 +13,13 @@
 #include <thread>
 
 #include "tests/fabric/processes.h"
+
+// Replaces the vDSO's clock, which starts again whenever the kernel has ticked during a reading. A
+// thread that is stepped slowly would never get out of it.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): glibc's are reserved.
+extern "C" int clock_gettime(clockid_t clock, timespec* now) noexcept {
+  return static_cast<int>(syscall(SYS_clock_gettime, clock, now));
+}
 
 namespace verbshim::test {
 namespace {
