@@ -2,8 +2,10 @@ if(CMAKE_CROSSCOMPILING)
   return()
 endif()
 
-add_library(no_srq MODULE no_srq.c)
-target_link_libraries(no_srq PRIVATE ${CMAKE_DL_LIBS})
+foreach(preload no_srq orderly_connect)
+  add_library(${preload} MODULE ${preload}.c)
+  target_link_libraries(${preload} PRIVATE ${CMAKE_DL_LIBS})
+endforeach()
 
 # Without Open MPI the rest still builds, and the checks that need this program fail.
 pkg_check_modules(mpi IMPORTED_TARGET ompi-c)

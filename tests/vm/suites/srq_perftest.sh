@@ -3,7 +3,8 @@
 
 # A client that only sends makes no SRQ.
 perftest_pair() {
-  VERBSHIM_LOG=info no_srq pair "$@"
+  LD_PRELOAD=$BUILD/tests/vm/liborderly_connect.so LISTENER_MARK=$LOGS/listening \
+    VERBSHIM_LOG=info no_srq pair "$@"
   expect_log server "$EMULATED_SRQ"
   expect_no_complaint
 }
