@@ -3,6 +3,7 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace verbshim {
@@ -29,7 +30,7 @@ struct Options {
   RdMode rd = RdMode::off;
 
   uint64_t srq_min_buffer = 256;
-  uint64_t srq_budget = uint64_t{28} << 20;
+  std::optional<uint64_t> srq_budget;  // Empty for auto.
   SrqDepth srq_depth = SrqDepth::adaptive;
   uint64_t srq_full_budget = uint64_t{1} << 30;
   Emulation srq_lend = Emulation::automatic;

@@ -18,6 +18,13 @@ bool xrc_would_split_a_job(const Options& options) {
          secure_getenv("FI_VERBS_PREFER_XRC") == nullptr;
 }
 
+// On iWARP each member is staged as deeply as its whole SRQ, which takes more memory than a private
+// queue. Programs that can do without an SRQ, such as SPDK and PSM3, choose by max_srq.
+bool srq_would_cost_more(const Host& host) {
+  return host.options.srq == Emulation::automatic && host.device.is_iwarp() &&
+         host.device.limits().max_srq == 0;
+}
+
 int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input,
                     ibv_device_attr_ex* attr, size_t size) {
   Context& state = Context::of(context);
@@ -29,7 +36,7 @@ int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input
       limits.device_cap_flags |= IBV_DEVICE_XRC;
     }
     if (features.srq) {
-      limits.max_srq = std::min(kMostSrqs, limits.max_cq / 2);
+      limits.max_srq = srq_would_cost_more(state.host) ? 0 : std::min(kMostSrqs, limits.max_cq / 2);
       limits.max_srq_wr = static_cast<int>(ReceiveQueue::most_entries(state.host));
       limits.max_srq_sge = kMaxReceiveSge;
       limits.device_cap_flags |= IBV_DEVICE_SRQ_RESIZE;

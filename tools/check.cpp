@@ -32,6 +32,18 @@ void emulate_only(const Feature* wanted) {
   setenv("VERBSHIM_LOG", "debug", 1);
 }
 
+// The test forces the emulation on, which may hide a limit that it has by default.
+std::string remark_with_auto(const Feature& feature, const CheckRequest& where,
+                             const std::string& plugin) {
+  const ChildResult child = in_child([&] {
+    emulate_only(nullptr);
+    setenv(settings::variable_of(*settings::find_setting(feature.key)).c_str(), "auto", 1);
+    load_plugin(plugin);
+    return Words{feature.probe(Workbench(open_device(where.device)))};
+  });
+  return child.answer.empty() || child.answer[0].empty() ? "" : "; " + child.answer[0];
+}
+
 // A null `feature` stands for plain RC.
 TestResult test(const Feature* feature, const CheckRequest& where, const std::string& plugin) {
   ChildResult child = in_child([&] {
@@ -45,7 +57,11 @@ TestResult test(const Feature* feature, const CheckRequest& where, const std::st
   }
   const std::string name = feature != nullptr ? feature->key : "rc";
   if (!child.error.empty()) return {name, false, child.error, child.log};
-  return {name, true, child.answer.at(0), {}};
+  const bool has_auto = feature != nullptr && feature->forcing == std::string_view("always");
+  return {name,
+          true,
+          child.answer.at(0) + (has_auto ? remark_with_auto(*feature, where, plugin) : ""),
+          {}};
 }
 
 DeviceCheck check_device(const Device& device, CheckRequest where, const std::string& plugin) {

@@ -182,15 +182,32 @@ std::string test_xrc(const CheckRequest& where) {
   return traffic.exercise(paths) + " through 2 SRQs";
 }
 
+std::string probe_srq(const Workbench& bench) {
+  bench.make_srq().reset();
+  ibv_device_attr limits{};
+  must(ibv_query_device(bench.context.get(), &limits), "ibv_query_device");
+  return limits.max_srq > 0
+             ? ""
+             : "max_srq reads 0 unless srq = always, so only programs that need an SRQ make one";
+}
+
+std::string probe_xrc(const Workbench& bench) {
+  bench.make_xrc_srq(bench.make_xrcd().get()).reset();
+  return "";
+}
+
+std::string probe_rd(const Workbench& bench) {
+  bench.make_qp(IBV_QPT_UD).reset();
+  return "";
+}
+
 }  // namespace
 
 const std::array<Feature, 3> kFeatures{{
-    {"srq", "always", "emulating an SRQ", [](const Workbench& bench) { bench.make_srq().reset(); },
+    {"srq", "always", "emulating an SRQ", probe_srq,
      [](const CheckRequest& where) { return test_connections(where, true); }},
-    {"xrc", "always", "emulating XRC",
-     [](const Workbench& bench) { bench.make_xrc_srq(bench.make_xrcd().get()).reset(); }, test_xrc},
-    {"rd", "require", "reliable datagrams on queue pair",
-     [](const Workbench& bench) { bench.make_qp(IBV_QPT_UD).reset(); }, test_rd},
+    {"xrc", "always", "emulating XRC", probe_xrc, test_xrc},
+    {"rd", "require", "reliable datagrams on queue pair", probe_rd, test_rd},
 }};
 
 std::string test_plain_rc(const CheckRequest& where) { return test_connections(where, false); }

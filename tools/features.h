@@ -12,8 +12,9 @@ struct Feature {
   const char* key;       // Of its setting.
   const char* forcing;   // The value that emulates it on any device.
   const char* evidence;  // In the line that the plugin logs, at level info, when it emulates it.
-  // Makes and destroys the first object that a program would.
-  void (*probe)(const Workbench& bench);
+  // Makes and destroys the first object that a program would. Returns what else a user should
+  // know, or nothing.
+  std::string (*probe)(const Workbench& bench);
   // Sends and verifies messages in loopback, and says what it did.
   std::string (*test)(const CheckRequest& where);
 };

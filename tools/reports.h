@@ -30,7 +30,7 @@ struct Advice {
 struct FeatureState {
   std::string feature;
   std::string state;   // native, emulated, off or unknown
-  std::string reason;  // For the last two.
+  std::string reason;  // For the last two, and where an emulation is limited.
 };
 
 struct SettingState {

@@ -35,10 +35,9 @@ FeatureState examine(const Feature& feature, const DeviceStatus& status, std::st
     setenv("VERBSHIM_LOG", "info", 1);
     const Workbench bench(open_device(status.device.name));
     try {
-      feature.probe(bench);
-      return Words{};
+      return Words{"made", feature.probe(bench)};
     } catch (const std::exception& refusal) {
-      return Words{refusal.what()};
+      return Words{"refused", refusal.what()};
     }
   });
   for (const std::string& line : child.log) {
@@ -51,8 +50,9 @@ FeatureState examine(const Feature& feature, const DeviceStatus& status, std::st
                                "See whether ibv_devinfo works for this user."});
     return {feature.key, "unknown", child.error};
   }
-  const bool made = child.answer.empty();
-  if (made && child.logged(feature.evidence)) return {feature.key, "emulated", ""};
+  const bool made = child.answer.at(0) == "made";
+  const std::string remark = child.answer.size() > 1 ? child.answer[1] : "";
+  if (made && child.logged(feature.evidence)) return {feature.key, "emulated", remark};
   // A UD queue pair that the device made is not reliable.
   if (made && feature.key != std::string_view("rd")) return {feature.key, "native", ""};
   if (report.plugin.empty()) return {feature.key, "off", "the plugin is not loaded"};
@@ -64,7 +64,7 @@ FeatureState examine(const Feature& feature, const DeviceStatus& status, std::st
   if (setting.key == "xrc" && setting.value == "auto" && status.device.transport != "RoCE") {
     return {feature.key, "off", "xrc = auto emulates it only on RoCE"};
   }
-  return {feature.key, "off", made ? "the plugin cannot provide it here" : child.answer[0]};
+  return {feature.key, "off", made ? "the plugin cannot provide it here" : remark};
 }
 
 void find_plugin(const Survey& found, StatusReport& report) {

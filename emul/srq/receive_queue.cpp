@@ -21,7 +21,7 @@ bool always_full_depth(const Host& host) {
 
 // Optional staging must leave the program room for its own registrations.
 uint64_t budget_of(const Options& options) {
-  return std::min<uint64_t>(options.srq_budget, lockable_bytes() / 4);
+  return std::min<uint64_t>(options.srq_budget.value_or(28 << 20), lockable_bytes() / 4);
 }
 
 }  // namespace

@@ -34,16 +34,33 @@ std::string describe_range(const Scale& scale, uint64_t least, uint64_t most) {
 }
 
 template <auto field, const Scale& scale, uint64_t least, uint64_t most>
+bool parse_in_range(std::string_view text, Values& values) {
+  const auto number = parse_number(text, scale);
+  if (!number || std::clamp(*number, least, most) != *number) return false;
+  values.*field = static_cast<TypeOf<field>>(*number);
+  return true;
+}
+
+template <auto field, const Scale& scale, uint64_t least, uint64_t most>
 constexpr Codec kNumber{
-    .parse =
-        [](std::string_view text, Values& values) {
-          const auto number = parse_number(text, scale);
-          if (!number || std::clamp(*number, least, most) != *number) return false;
-          values.*field = static_cast<TypeOf<field>>(*number);
-          return true;
-        },
+    .parse = parse_in_range<field, scale, least, most>,
     .format = [](const Values& values) { return format_number(plain(values.*field), scale); },
     .choices = [] { return describe_range(scale, least, most); }};
+
+// For an optional field, which is empty for auto.
+template <auto field, const Scale& scale, uint64_t least, uint64_t most>
+constexpr Codec kNumberOrAuto{
+    .parse =
+        [](std::string_view text, Values& values) {
+          if (text == "auto") (values.*field).reset();
+          return text == "auto" || parse_in_range<field, scale, least, most>(text, values);
+        },
+    .format =
+        [](const Values& values) {
+          const auto& number = values.*field;
+          return number ? format_number(*number, scale) : "auto";
+        },
+    .choices = [] { return "auto, or " + describe_range(scale, least, most); }};
 
 template <auto field, auto parser, auto formatter, const std::string_view& description>
 constexpr Codec kCompound{.parse =
@@ -67,8 +84,9 @@ constexpr uint64_t kMinute = 60'000;
 
 constexpr auto kCatalog = std::to_array<Setting>({
     {"srq",
-     "Emulate shared receive queues: where the device has none, always, or never. With rd on, auto "
-     "means always, because reliable datagrams cannot use the device's.",
+     "Emulate shared receive queues: where the device has none, always, or never. On iWARP, auto "
+     "reports max_srq as 0, so that only programs that need an SRQ make one. With rd on, auto also "
+     "replaces the device's own, which reliable datagrams cannot use.",
      kChoice<&Values::srq, kEmulations>},
     {"xrc", "Emulate XRC: on RoCE devices that have none, always, or never.",
      kChoice<&Values::xrc, kEmulations>},
@@ -80,23 +98,26 @@ constexpr auto kCatalog = std::to_array<Setting>({
      kChoice<&Values::log, kLevels>},
     {"srq_min_buffer",
      "Staged buffers are at least this large. Raise it to the largest message for a program that "
-     "posts ever larger buffers to an SRQ with several connections.",
+     "streams into much larger buffers than it posted when its connections were made.",
      kNumber<&Values::srq_min_buffer, kBytes, 1, kGibibyte>},
     {"srq_budget",
-     "Pinned staging memory per SRQ, up to which its depth follows traffic. A quarter of the "
+     "Pinned staging memory for the whole process. Connections are staged as deeply as their SRQ "
+     "while that is cheap, and rationed past it. auto scales with the machine. A quarter of the "
      "locked-memory limit caps it. Each connection gets one buffer even past it.",
-     kNumber<&Values::srq_budget, kBytes, 0, 1024 * kGibibyte>},
+     kNumberOrAuto<&Values::srq_budget, kBytes, 0, 1024 * kGibibyte>},
     {"srq_depth",
-     "With full, every connection has as many staged buffers as its SRQ holds, which peers with a "
-     "finite rnr_retry need. On iWARP it is always full.",
+     "With full, every connection has as many staged buffers as its SRQ holds, or the call fails. "
+     "With adaptive, that is so while memory allows, and first for peers with a finite rnr_retry. "
+     "On iWARP it is always full.",
      kChoice<&Values::srq_depth, kDepths>},
     {"srq_full_budget",
-     "Pinned staging memory per SRQ at full depth. A call that would need more fails with ENOMEM.",
+     "Pinned staging memory per SRQ for connections that need full depth. On iWARP, or with "
+     "srq_depth full, a call that would need more fails with ENOMEM.",
      kNumber<&Values::srq_full_budget, kBytes, 0, 1024 * kGibibyte>},
     {"srq_lend",
      "Receive straight into the program's buffers, with no copy. auto lends only memory that the "
-     "CPU cannot reach. always also lends large buffers, and can stall a program that posts only "
-     "as many as it expects to fill.",
+     "CPU cannot reach, in a way that keeps the order. always lends it and large buffers to each "
+     "connection, and can stall a program that posts only as many as it expects to fill.",
      kChoice<&Values::srq_lend, kEmulations>},
     {"srq_lend_min", "The smallest buffer that is lent when srq_lend is always.",
      kNumber<&Values::srq_lend_min, kBytes, 1, kGibibyte>},

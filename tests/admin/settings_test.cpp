@@ -76,6 +76,9 @@ TEST_F(Settings, EveryOptionHasItsKey) {
 TEST_F(Settings, ValuesAreReadExactlyOrRefused) {
   const auto cases = std::to_array<std::array<const char*, 3>>({
       {"srq_budget", "2048 kib", "2M"},
+      {"srq_budget", "Auto", "auto"},
+      {"srq_budget", "0", "0"},
+      {"srq_full_budget", "auto", "refused"},
       {"srq_budget", "1025", "1025"},
       {"srq_budget", "1025G", "refused"},
       {"srq_budget", "1.5G", "refused"},
