@@ -5,10 +5,11 @@ add_library(verbshim_emul STATIC
   async_events.cpp
   cm.cpp
   completion_queue.cpp
+  cq_notifier.cpp
   device.cpp
-  doorbell.cpp
   engine.cpp
   lock.cpp
+  loopback.cpp
   pool/accepting.cpp
   pool/acks.cpp
   pool/connecting.cpp
@@ -31,15 +32,26 @@ add_library(verbshim_emul STATIC
   rd/addresses.cpp
   rd/rd_qp.cpp
   reactor.cpp
-  srq/delivery.cpp
+  regions.cpp
+  srq/bounce_allocator.cpp
+  srq/bounce_pool.cpp
+  srq/bounce_receiver.cpp
+  srq/bounce_receiver_control.cpp
+  srq/depth_planner.cpp
+  srq/depth_policy.cpp
+  srq/lender.cpp
+  srq/loopback_copier.cpp
   srq/member_qp.cpp
-  srq/members.cpp
+  srq/pool_delivery.cpp
+  srq/qp_error_monitor.cpp
   srq/receive_queue.cpp
-  srq/receive_ring.cpp
+  srq/recv_wqe_queue.cpp
+  srq/refiller.cpp
+  srq/rnr_override.cpp
   srq/shared_queue.cpp
   srq/staged_qp.cpp
-  srq/staging.cpp
-  srq/stocking.cpp
+  srq/staging_budget.cpp
+  srq/staging_controller.cpp
   work_batch.cpp
   xrc/domain.cpp
   xrc/rendezvous.cpp

@@ -2,15 +2,18 @@
 
 #include <algorithm>
 
-#include "emul/doorbell.h"
 #include "emul/engine.h"
-#include "emul/log.h"
 
 namespace verbshim {
 
 CompletionQueue::CompletionQueue(Host& host, ibv_cq* cq)
-    : vendor_poll_(host.device.ops.poll_cq), cq_(cq), host_(host), ring_(cq->cqe + 1) {
-  // The program may have armed the CQ before the plugin looked. Ringing an unarmed one is harmless.
+    : vendor_poll_(host.device.ops.poll_cq),
+      cq_(cq),
+      host_(host),
+      notifier_(host.device, cq),
+      ring_(cq->cqe + 1) {
+  // The program may have armed the CQ before the plugin looked. Notifying an unarmed one is
+  // harmless.
   if (cq->channel != nullptr) {
     arming_ = Arming::all;
     arming_assumed_ = true;
@@ -42,9 +45,8 @@ void CompletionQueue::for_each_engine(Visit visit) {
   }
 }
 
-void CompletionQueue::attach(Gate& gate, bool fills) {
+void CompletionQueue::attach(Gate& gate) {
   const Guard guard(lock_);
-  if (fills && cq_->channel != nullptr) ensure_doorbell();
   Source* place = nullptr;
   Source* last = nullptr;
   for (Source* source = &sources_; source != nullptr; source = source->next) {
@@ -89,11 +91,6 @@ bool CompletionQueue::in_use() {
   return false;
 }
 
-void CompletionQueue::release_doorbell() {
-  const Guard guard(lock_);
-  doorbell_.reset();
-}
-
 int CompletionQueue::harvest_from(Gate& gate, int work, int count, ibv_wc* wc) {
   return harvest_with(gate, count, wc,
                       [&](Harvest& harvest) { gate.engine->absorb(work - gate.chores, harvest); });
@@ -106,7 +103,7 @@ int CompletionQueue::harvest_from(Gate& gate, int work, int count, ibv_wc* wc) {
     set(kOwed, true);
     return kept;
   }
-  // A doorbell's completion took a place that one behind it could have had.
+  // The notifier's completion took a place that one behind it could have had.
   if (found == count) return kept + std::max(0, poll_generally(count - kept, wc + kept));
   return kept + poll_emulated(count - kept, wc + kept);
 } catch (const std::exception& error) {
@@ -173,8 +170,7 @@ int CompletionQueue::take_queued(int count, ibv_wc* wc) {
 int CompletionQueue::sift(int count, ibv_wc* wc) {
   int kept = 0;
   for (int i = 0; i < count; ++i) {
-    const bool ordinary =
-        wc[i].status == IBV_WC_SUCCESS && wc[i].wr_id != reinterpret_cast<uintptr_t>(this);
+    const bool ordinary = wc[i].status == IBV_WC_SUCCESS && wc[i].wr_id != notifier_.wr_id();
     if (!ordinary && !inspect(wc[i])) continue;
     if (kept != i) wc[kept] = wc[i];
     ++kept;
@@ -183,14 +179,7 @@ int CompletionQueue::sift(int count, ibv_wc* wc) {
 }
 
 bool CompletionQueue::inspect(const ibv_wc& wc) {
-  // The address of this object is a wr_id that no program has a reason to use.
-  if (wc.wr_id == reinterpret_cast<uintptr_t>(this)) {
-    const Guard guard(lock_);
-    if (rings_ != 0) {
-      --rings_;
-      return false;
-    }
-  }
+  if (wc.wr_id == notifier_.wr_id() && notifier_.note_polled()) return false;
   if (wc.status != IBV_WC_SUCCESS) {
     for_each_engine([&wc](Gate& gate) { gate.engine->note_failure(wc.qp_num); });
   }
@@ -208,7 +197,7 @@ void CompletionQueue::push(const ibv_wc& wc, Solicited solicited) {
   if (queued_++ == 0) set(kQueued, true);
   if (arming_ == Arming::none) return;
   if (arming_ == Arming::all || solicited == Solicited::yes || wc.status != IBV_WC_SUCCESS) {
-    ring();
+    notify();
   } else if (solicited == Solicited::unknown) {
     unsure_ = true;
   }
@@ -219,18 +208,16 @@ Arming CompletionQueue::arming() const { return arming_.load(std::memory_order_r
 void CompletionQueue::announce_unsure() {
   if (arming() != Arming::solicited) return;
   const Guard guard(lock_);
-  if (unsure_) ring();
+  if (unsure_) notify();
 }
 
 int CompletionQueue::arm(bool solicited_only) {
   if (cq_->channel == nullptr) return host_.device.ops.req_notify_cq(cq_, solicited_only ? 1 : 0);
   // What has arrived by now raises no event, as on hardware.
   for_each_engine([](Gate& gate) { gate.engine->catch_up(); });
+  await_notifications();
   {
     const Guard guard(lock_);
-    // Nor may a ring for it that is still on its way. If an event came since, that was the ring's.
-    const bool landed = rings_ == 0 || (fired_.load(std::memory_order_relaxed) && !rang_late_);
-    if (doorbell_ && !landed) doorbell_->await_rings();
     if (const int error = host_.device.ops.req_notify_cq(cq_, solicited_only ? 1 : 0)) return error;
     // An arming for any completion outranks this one until an event has used it up.
     const bool spent = fired_.exchange(false, std::memory_order_relaxed) || arming_assumed_;
@@ -240,41 +227,34 @@ int CompletionQueue::arm(bool solicited_only) {
     arming_assumed_ = false;
     set(kArmed, true);
   }
-  for_each_engine([this](Gate& gate) { gate.engine->expect_sleep(*this); });
+  for_each_engine([&](Gate& gate) {
+    if (solicited_only && gate.engine->is_armed_too_widely()) {
+      const Unlocked unlocked(gate.lock);
+      ControlSection section(gate);
+      if (gate.engine != nullptr) gate.engine->narrow_lanes(section);
+    }
+    if (gate.engine != nullptr) gate.engine->expect_sleep(*this);
+  });
   return 0;
 }
 
-void CompletionQueue::ensure_doorbell() {
-  if (doorbell_) return;
-  try {
-    doorbell_ = std::make_unique<Doorbell>(host_.device, cq_);
-  } catch (const std::exception& error) {
-    log(LogLevel::info, "%s: no loopback path for completion events yet: %s", host_.device.name(),
-        error.what());
+// A notification that is still on its way must not fire a new arming. If an event came since it was
+// sent, that event was its own.
+void CompletionQueue::await_notifications() {
+  {
+    const Guard guard(lock_);
+    if (fired_.load(std::memory_order_relaxed) && !notified_late_) return;
   }
+  notifier_.await_delivery();
 }
 
-// The vendor's CQ decides whether an event follows, so ringing once too often does no harm.
-void CompletionQueue::ring() {
-  const NoCancel no_cancel;
-  for (int attempt = 0; attempt < 2; ++attempt) {
-    ensure_doorbell();
-    if (doorbell_) ++rings_;
-    if (doorbell_ && doorbell_->ring(reinterpret_cast<uintptr_t>(this))) {
-      arming_ = Arming::none;
-      unsure_ = false;
-      rang_late_ = fired_.load(std::memory_order_relaxed);
-      set(kArmed, false);
-      return;
-    }
-    doorbell_.reset();
-  }
-  if (!arming_assumed_ && !std::exchange(doorbell_warned_, true)) {
-    log(LogLevel::error,
-        "%s: cannot raise a completion event: the device does not connect to itself. It needs an "
-        "active port with an address",
-        host_.device.name());
-  }
+// The vendor's CQ decides whether an event follows, so notifying once too often does no harm.
+void CompletionQueue::notify() {
+  notifier_.notify(!arming_assumed_);
+  arming_ = Arming::none;
+  unsure_ = false;
+  notified_late_ = fired_.load(std::memory_order_relaxed);
+  set(kArmed, false);
 }
 
 int CompletionQueue::resize(int entries) {

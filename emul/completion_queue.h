@@ -4,12 +4,12 @@
 #include <memory>
 #include <vector>
 
+#include "emul/cq_notifier.h"
 #include "emul/host.h"
 
 namespace verbshim {
 
 class CompletionQueue;
-class Doorbell;
 
 enum class Arming : uint8_t { none, solicited, all };
 enum class Solicited : uint8_t { no, unknown, yes };
@@ -33,7 +33,7 @@ inline ibv_wc failed_completion(uint64_t wr_id, ibv_wc_status status, uint32_t q
 // The software queue beside one of the program's CQs, which itself stays the vendor's.
 class CompletionQueue {
  public:
-  // The doorbell's completions need room in the vendor's CQ from its creation.
+  // The notifier's completions need room in the vendor's CQ from its creation.
   static int with_spare(const Device& device, int entries) {
     constexpr int kSpare = 4;
     return entries > 0 && entries <= device.limits().max_cqe - kSpare ? entries + kSpare : entries;
@@ -58,13 +58,13 @@ class CompletionQueue {
   void note_event() { fired_.store(true, std::memory_order_relaxed); }
   int resize(int entries);
   [[nodiscard]] bool in_use();
-  // Lets go of the vendor's CQ so that it can be destroyed.
-  void release_doorbell();
+  CqNotifier& notifier() { return notifier_; }
 
   // For engines, under their lock.
 
   // Whether a completion may go straight to the poller's array, with no event due and no older one.
   [[nodiscard]] bool takes_directly() const { return !has(kQueued | kArmed); }
+  [[nodiscard]] bool has_queued() const { return has(kQueued); }
   void push(const ibv_wc& wc, Solicited solicited);
   void emit(Harvest& harvest, const ibv_wc& wc, Solicited solicited) {
     if (harvest.cq == this && harvest.next != harvest.end && takes_directly()) [[likely]] {
@@ -82,8 +82,8 @@ class CompletionQueue {
   // Raises the event if a completion that may have been solicited came since the arming.
   void announce_unsure();
 
-  // For Engine, without its lock.
-  void attach(Gate& gate, bool fills);
+  // For Engine.
+  void attach(Gate& gate);
   void detach(Gate& gate);
 
  private:
@@ -115,8 +115,8 @@ class CompletionQueue {
   }
   void set(Flag flag, bool on);
   void choose_gate();
-  void ring();
-  void ensure_doorbell();
+  void notify();
+  void await_notifications();
 
   // The only gate's address, and flags in its low bits.
   std::atomic<uintptr_t> state_{kNotOneGate};
@@ -124,6 +124,7 @@ class CompletionQueue {
   ibv_cq* const cq_;
   Host& host_;
   std::atomic<bool> fired_{false};
+  CqNotifier notifier_;
 
   Lock lock_;  // Guards everything below. Taken after an engine's lock.
   Source sources_;
@@ -134,10 +135,7 @@ class CompletionQueue {
   std::atomic<Arming> arming_{Arming::none};  // Also read without the lock.
   bool arming_assumed_ = false;
   bool unsure_ = false;
-  std::unique_ptr<Doorbell> doorbell_;
-  unsigned rings_ = 0;      // Not polled yet; a failed one may never be.
-  bool rang_late_ = false;  // The last one came after the arming had fired.
-  bool doorbell_warned_ = false;
+  bool notified_late_ = false;  // The last notification came after the arming had fired.
 };
 
 template <typename Absorb>

@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstring>
 
 #include "emul/descriptor.h"
@@ -32,6 +33,12 @@ void release(const char* what, Destroy destroy) {
   if (error != 0) error = destroy();
   if (error != 0) log(LogLevel::info, "cannot free a %s: %s", what, strerror(errno_of(error)));
   errno = saved_errno;
+}
+
+// libibverbs keeps this field, and providers read it: irdma flushes a request that is posted to a
+// failed queue pair only if it says ERR.
+void record_state(ibv_qp* qp, ibv_qp_state state) {
+  std::atomic_ref(qp->state).store(state, std::memory_order_relaxed);
 }
 
 }  // namespace
@@ -158,7 +165,16 @@ void Device::destroy(Owned<ibv_qp>& qp) const {
 
 int Device::modify(ibv_qp* qp, ibv_qp_attr attr, int mask) const {
   const int result = ops.modify_qp(qp, &attr, mask);
-  if (result == 0 && (mask & IBV_QP_STATE) != 0) qp->state = attr.qp_state;
+  if (result == 0 && (mask & IBV_QP_STATE) != 0) record_state(qp, attr.qp_state);
+  return errno_of(result);
+}
+
+int Device::query(ibv_qp* qp, ibv_qp_attr& attr, int mask, ibv_qp_init_attr& init) const {
+  const int result = ops.query_qp(qp, &attr, mask, &init);
+  // A device that does not fill in the state leaves RESET there.
+  if (result == 0 && (mask & IBV_QP_STATE) != 0 && attr.qp_state != IBV_QPS_RESET) {
+    record_state(qp, attr.qp_state);
+  }
   return errno_of(result);
 }
 

@@ -58,6 +58,7 @@ class Device {
 
   // These return an errno.
   int modify(ibv_qp* qp, ibv_qp_attr attr, int mask) const;
+  int query(ibv_qp* qp, ibv_qp_attr& attr, int mask, ibv_qp_init_attr& init) const;
   int move_to(ibv_qp* qp, ibv_qp_state state) const;
   int move_to_init(ibv_qp* qp, uint8_t port) const;
 

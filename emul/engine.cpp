@@ -14,7 +14,7 @@ constexpr auto kFirstTick = 1ms;
 constexpr auto kLongestTick = 8ms;
 // Lanes that wait for solicited messages say nothing of the others, which must land all the same.
 constexpr auto kLongestDeafTick = 128ms;
-constexpr int kEventWaitMs = 200;
+constexpr auto kLongestEventWait = 200ms;
 
 }  // namespace
 
@@ -34,7 +34,7 @@ void Engine::stop() {
   if (std::exchange(stopped_, true)) return;
   if (channel_) reactor_->unwatch(channel_->fd);
   if (reactor_ != nullptr) reactor_->remove(*this);
-  const Guard guard(gate_.lock);
+  const ControlSection section(gate_);
   gate_.engine = nullptr;
   gate_.poll = Gate::poll_nothing;
   gate_.lane = nullptr;
@@ -58,18 +58,31 @@ void Engine::start() {
   gate_.engine = this;
 }
 
-size_t Engine::add_lane(int entries) {
-  lanes_.push_back({.cq = host_.device.create_cq(entries, channel_.get()), .room = entries});
+Owned<ibv_cq> Engine::create_lane(int entries) const {
+  return host_.device.create_cq(entries, channel_.get());
+}
+
+void Engine::add_lane(Owned<ibv_cq> cq, int entries) {
+  lanes_.push_back({.cq = std::move(cq), .room = entries});
   gate_.lane = lanes_.front().cq.get();
   gate_.poll = host_.device.ops.poll_cq;
   wake_background();
-  return lanes_.size() - 1;
 }
 
 void Engine::attach(CompletionQueue& cq, bool fills) {
-  const bool now = !fills || !dormant_;
-  if (now) cq.attach(gate_, fills);
-  if (!fills) return;
+  if (!fills) return cq.attach(gate_);
+  cq.notifier().acquire();
+  try {
+    add_filled(cq);
+  } catch (const std::exception&) {
+    cq.notifier().release();
+    throw;
+  }
+}
+
+void Engine::add_filled(CompletionQueue& cq) {
+  const bool now = !dormant_;
+  if (now) cq.attach(gate_);
   const Guard guard(gate_.lock);
   auto found = std::ranges::find(filled_, &cq, &Filled::cq);
   if (found == filled_.end()) found = filled_.insert(found, {.cq = &cq, .users = 0, .deferred = 0});
@@ -82,12 +95,13 @@ void Engine::attach(CompletionQueue& cq, bool fills) {
 void Engine::attach_deferred() {
   dormant_ = false;
   for (Filled& filled : filled_) {
-    for (; filled.deferred != 0; --filled.deferred) filled.cq->attach(gate_, true);
+    for (; filled.deferred != 0; --filled.deferred) filled.cq->attach(gate_);
   }
 }
 
 void Engine::detach(CompletionQueue& cq, bool fills) {
   if (fills) {
+    cq.notifier().release();
     const Guard guard(gate_.lock);
     const auto found = std::ranges::find(filled_, &cq, &Filled::cq);
     const bool deferred = found->deferred != 0;
@@ -124,27 +138,37 @@ bool Engine::take_events() {
   return fired;
 }
 
-void Engine::await_event() {
-  pollfd readable{.fd = channel_->fd, .events = POLLIN, .revents = 0};
-  poll(&readable, 1, kEventWaitMs);
-  take_events();
-}
-
 void Engine::announce_unsure() {
   for (const Filled& filled : filled_) filled.cq->announce_unsure();
 }
 
-void Engine::narrow_lanes() {
-  if (!solicited_is_hidden() || wanted() != Arming::solicited) return;
+bool Engine::is_armed_too_widely() const {
+  return solicited_is_hidden() && wanted() == Arming::solicited &&
+         std::ranges::any_of(lanes_, [](const Lane& lane) { return lane.armed == Arming::all; });
+}
+
+// A lane cannot go from any completion back to solicited ones until it has fired.
+void Engine::narrow_lanes(ControlSection& section) {
+  if (!is_armed_too_widely()) return;
   serves_solicited_ = true;
-  // A lane cannot go from any completion back to solicited ones until it has fired.
-  for (Lane& lane : lanes_) {
-    if (lane.armed == Arming::all) spend_arming(lane);
+  for (const Lane& lane : lanes_) {
+    if (lane.armed != Arming::all) continue;
+    Owned<ibv_qp> flushed = section.unlocked([&] { return spend_arming(lane.cq.get()); });
+    const Time deadline = Clock::now() + kLongestEventWait;
+    // The background thread may read the event first, so each wait is short.
+    while (flushed && lane.armed == Arming::all && is_armed_too_widely() &&
+           Clock::now() < deadline) {
+      pollfd readable{.fd = channel_->fd, .events = POLLIN, .revents = 0};
+      section.unlocked([&] { poll(&readable, 1, 1); });
+      take_events();
+    }
+    section.unlocked([&] { flushed.reset(); });
   }
 }
 
 // Returns whether any new completion will wake the thread.
 bool Engine::arm_lanes() {
+  if (solicited_is_hidden() && wanted() == Arming::solicited) serves_solicited_ = true;
   const Arming arming =
       serves_solicited_ && wanted() != Arming::all ? Arming::solicited : Arming::all;
   bool hears_all = true;
@@ -158,10 +182,9 @@ bool Engine::arm_lanes() {
   return hears_all;
 }
 
-void Engine::inherit_arming() {
+void Engine::inherit_arming(ControlSection& section) {
   if (wanted() != Arming::solicited) return;
-  const NoCancel no_cancel;
-  narrow_lanes();
+  narrow_lanes(section);
   if (!arm_lanes()) wake_background();
 }
 
@@ -177,7 +200,6 @@ void Engine::catch_up() {
 void Engine::expect_sleep(const CompletionQueue& cq) {
   if (std::ranges::none_of(filled_, [&](const Filled& filled) { return filled.cq == &cq; })) return;
   const NoCancel no_cancel;
-  narrow_lanes();
   const bool unsure =
       std::ranges::any_of(lanes_, [](const Lane& lane) { return lane.armed == Arming::none; });
   if (!arm_lanes()) wake_background();
@@ -187,6 +209,11 @@ void Engine::expect_sleep(const CompletionQueue& cq) {
 }
 
 Time Engine::on_wake(Time now) {
+  const Time next = take_over(now);
+  return std::min(next, housekeep_unlocked(now));
+}
+
+Time Engine::take_over(Time now) {
   const Guard guard(gate_.lock);
   const uint64_t received_before = counters_.messages_received.get();
   const bool fired = take_events();

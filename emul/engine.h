@@ -34,6 +34,9 @@ class Engine : public Watcher {
   void catch_up();
   // The program has armed this CQ, and may sleep now.
   void expect_sleep(const CompletionQueue& cq);
+  // Whether the program wants only solicited events, and a lane would fire for any completion.
+  [[nodiscard]] bool is_armed_too_widely() const;
+  void narrow_lanes(ControlSection& section);
 
   // These take the gate's lock. An engine is driven through the CQs that it is attached to.
   void attach(CompletionQueue& cq, bool fills);
@@ -54,28 +57,31 @@ class Engine : public Watcher {
 
   // Starts background progress. Called without the lock, before add_lane().
   void start();
-  size_t add_lane(int entries);
+  // Needs no lock once start() has returned.
+  [[nodiscard]] Owned<ibv_cq> create_lane(int entries) const;
+  void add_lane(Owned<ibv_cq> cq, int entries);
 
   // The engine's other work on the background thread, under the lock. Returns when it is next due.
   virtual Time housekeep(Time /*now*/) { return kNever; }
+  // The same with no lock held, for work that may sleep.
+  virtual Time housekeep_unlocked(Time /*now*/) { return kNever; }
   // Whether only the device knows which of the messages on the lanes were solicited.
   [[nodiscard]] virtual bool solicited_is_hidden() const { return false; }
-  // Makes a completion on the lane that absorb() ignores, to use up its arming.
-  virtual void spend_arming(Lane& /*lane*/) {}
+  // Makes a completion on the lane that absorb() ignores, to use up its arming. The result must
+  // live until that has happened. Called without the lock.
+  virtual Owned<ibv_qp> spend_arming(ibv_cq* /*lane*/) { return {}; }
 
-  // Calls `take` with the size of each batch on the lanes, from the `count` in the gate's on. With
-  // `whole` unset, a flood is left to the background thread after a while.
-  template <typename Take>
-  void walk_lanes(int count, bool whole, Take take);
+  // Calls `take` with the size of each batch on the lanes, from the `count` in the gate's on. After
+  // a while a flood is left to the background thread, if `may_stop` agrees.
+  template <typename MayStop, typename Take>
+  void walk_lanes(int count, MayStop may_stop, Take take);
 
   // Ends `dormant_`. Under the lock.
   void attach_deferred();
 
   // For when nothing can have arrived yet: a CQ may have been armed before the engine fed it.
-  // Under the lock.
-  void inherit_arming();
+  void inherit_arming(ControlSection& section);
 
-  void await_event();
   void wake_background() { reactor_->wake(*this); }
 
   Host& host_;
@@ -92,10 +98,11 @@ class Engine : public Watcher {
     unsigned deferred;  // Of those, the ones that the CQ does not know of yet.
   };
 
+  void add_filled(CompletionQueue& cq);
   Time on_wake(Time now) final;
+  Time take_over(Time now);
   bool take_events();
   [[nodiscard]] Arming wanted() const;
-  void narrow_lanes();
   bool arm_lanes();
   void announce_unsure();
 
@@ -111,8 +118,8 @@ class Engine : public Watcher {
   std::vector<Lane> lanes_;  // After the channel, so that they go first.
 };
 
-template <typename Take>
-void Engine::walk_lanes(int count, bool whole, Take take) {
+template <typename MayStop, typename Take>
+void Engine::walk_lanes(int count, MayStop may_stop, Take take) {
   constexpr int kMostBatches = 64;
   for (size_t lane = 0; lane < lanes_.size(); ++lane) {
     const auto poll = [&] {
@@ -123,7 +130,7 @@ void Engine::walk_lanes(int count, bool whole, Take take) {
       take(count);
       if (count < Gate::kBatch) break;
       // An armed lane does not fire for what it holds already, so somebody must come back.
-      if (batches == kMostBatches && !whole) {
+      if (batches >= kMostBatches && may_stop()) {
         wake_background();
         break;
       }
@@ -149,6 +156,10 @@ inline int CompletionQueue::poll(ibv_cq* cq, int count, ibv_wc* wc) {
   const int arrived = gate.poll(gate.lane, Gate::kBatch, gate.batch.data());
   const int work = arrived + gate.chores;
   if (work != 0) return gate.engine->finish_poll(*self, work, room, out);
+  // Another thread may have held the lock and queued a completion since `state` was read.
+  if (self->has(kQueued)) [[unlikely]] {
+    return self->harvest_from(gate, 0, room, out);
+  }
   return gate.lock.unlock_returning(0);
 }
 

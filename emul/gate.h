@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <utility>
 
+#include "emul/error.h"
 #include "emul/lock.h"
 
 namespace verbshim {
@@ -48,16 +49,42 @@ struct alignas(64) Gate {
   Engine* engine = nullptr;
   // Short cuts that a change of memory regions closes.
   Window window;
-  uint32_t usual_sizes = 0;  // A receive queue with 1 to this many entries simply takes one more.
+  uint32_t fast_post_sizes = 0;  // A receive queue with 1 to this many entries just takes one more.
   std::array<ibv_wc, kBatch> batch{};
+
+  // Held through slow work that lets go of `lock` on the way. The data path does not wait for it.
+  // It is taken before `lock`, and keeps the engine alive.
+  Lock control;
 
   std::atomic<bool> taken{true};
   Gate* next = nullptr;  // Fixed once the gate is published.
 
   void close_short_cuts() {
     window = {};
-    usual_sizes = 0;
+    fast_post_sizes = 0;
   }
+};
+
+// Holds both locks of a gate, for work that changes an engine and has steps that may sleep.
+class ControlSection {
+ public:
+  explicit ControlSection(Gate& gate) : control_(gate.control), data_(gate.lock), gate_(gate) {}
+  // The caller has taken the control lock.
+  ControlSection(Gate& gate, std::adopt_lock_t adopt)
+      : control_(gate.control, adopt), data_(gate.lock), gate_(gate) {}
+
+  // Runs a step that may sleep, while the data path goes on.
+  template <typename Step>
+  auto unlocked(Step step) {
+    const Unlocked unlocked(gate_.lock);
+    return step();
+  }
+
+ private:
+  const NoCancel no_cancel_;
+  const Guard control_;
+  const Guard data_;
+  Gate& gate_;
 };
 
 // All gates of a context. The list only grows, so walking it needs no lock.

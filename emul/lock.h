@@ -42,6 +42,18 @@ class Lock {
 
 using Guard = std::lock_guard<Lock>;
 
+// Lets go of a held lock for the length of a scope.
+class Unlocked {
+ public:
+  explicit Unlocked(Lock& lock) : lock_(lock) { lock.unlock(); }
+  ~Unlocked() { lock_.lock(); }
+  Unlocked(const Unlocked&) = delete;
+  Unlocked& operator=(const Unlocked&) = delete;
+
+ private:
+  Lock& lock_;
+};
+
 // Guards the few process-wide registries. It is a leaf, and is held across fork() so that a child
 // can open devices of its own.
 Lock& process_lock();

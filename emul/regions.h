@@ -13,9 +13,28 @@ namespace verbshim {
 struct Region {
   enum class Kind : uint8_t {
     host,       // The CPU reaches it at `base`.
-    device,     // Only the device reaches it: dma-buf, device memory, another process's.
+    unprobed,   // It did at registration, and that is checked again before the first copy.
+    device,     // Only the device reaches it: a GPU's memory, dma-buf, another process's.
     unbounded,  // The same, and its range is unknown or unlimited.
   };
+  // Any engine may settle an unprobed kind, each under its own lock.
+  class SharedKind {
+   public:
+    SharedKind(Kind kind = Kind::host) : kind_(kind) {}  // NOLINT(google-explicit-constructor)
+    SharedKind(const SharedKind& other) : kind_(other.get()) {}
+    SharedKind& operator=(const SharedKind& other) {
+      if (this != &other) set(other.get());
+      return *this;
+    }
+    [[nodiscard]] Kind get() const { return kind_.load(std::memory_order_relaxed); }
+    void set(Kind kind) const { kind_.store(kind, std::memory_order_relaxed); }
+
+   private:
+    mutable std::atomic<Kind> kind_;
+  };
+
+  // Whether the CPU can read both ends of the range. It asks the kernel, so nothing faults.
+  static bool is_readable(const void* base, uint64_t length);
 
   uint32_t key;  // The lkey.
   uint32_t pd;   // A handle, which a parent domain shares with its protection domain.
@@ -23,8 +42,9 @@ struct Region {
   uint64_t length;
   std::byte* base;
   const ibv_mr* mr;
-  Kind kind;
+  SharedKind kind;
   bool writable;
+  bool on_demand;
 
   [[nodiscard]] bool covers(const ibv_sge& sge, uint32_t bytes) const {
     const uint64_t offset = sge.addr - iova;
@@ -38,8 +58,7 @@ class Regions {
   explicit Regions(const Gates& readers) : readers_(readers), table_(readers) {}
 
   void add(const Region& region) {
-    if (region.kind != Region::Kind::host && !any_unreachable_) {
-      any_unreachable_ = true;
+    if (region.kind.get() >= Region::Kind::device && !any_unreachable_.exchange(true)) {
       readers_.quiesce();
     }
     table_.insert(region);
@@ -56,7 +75,7 @@ class Regions {
   template <bool kWriting>
   [[nodiscard]] std::byte* locate(const ibv_sge& sge, uint32_t bytes, uint32_t pd) const {
     const Region* region = table_.find(sge.lkey);
-    if (region == nullptr || region->pd != pd || region->kind != Region::Kind::host ||
+    if (region == nullptr || region->pd != pd || !reaches(*region) ||
         (kWriting && !region->writable) || !region->covers(sge, bytes)) [[unlikely]] {
       return nullptr;
     }
@@ -68,7 +87,7 @@ class Regions {
   [[nodiscard]] [[gnu::noinline]] Window window(uint32_t lkey, uint32_t pd,
                                                 bool writing = true) const {
     const Region* region = table_.find(lkey);
-    if (region == nullptr || region->pd != pd || region->kind != Region::Kind::host ||
+    if (region == nullptr || region->pd != pd || !reaches(*region) ||
         (writing && !region->writable)) {
       return {};
     }
@@ -79,7 +98,7 @@ class Regions {
   [[nodiscard]] bool admits(const ibv_sge& sge, uint32_t bytes, uint32_t pd, bool writing) const {
     const Region* region = table_.find(sge.lkey);
     if (region == nullptr || region->pd != pd) return false;
-    return region->kind == Region::Kind::unbounded ||
+    return region->kind.get() == Region::Kind::unbounded ||
            ((!writing || region->writable) && region->covers(sge, bytes));
   }
 
@@ -91,15 +110,20 @@ class Regions {
     if (!any_unreachable()) return false;
     for (uint32_t i = 0; i < count; ++i) {
       const Region* region = table_.find(sges[i].lkey);
-      if (region != nullptr && region->kind != Region::Kind::host) return true;
+      if (region != nullptr && !reaches(*region)) return true;
     }
     return false;
   }
 
  private:
+  [[nodiscard]] bool reaches(const Region& region) const {
+    return region.kind.get() == Region::Kind::host || probe(region);
+  }
+  [[gnu::cold]] bool probe(const Region& region) const;
+
   const Gates& readers_;
   LookupTable<Region> table_;
-  std::atomic<bool> any_unreachable_{false};
+  mutable std::atomic<bool> any_unreachable_{false};
 };
 
 }  // namespace verbshim

@@ -36,7 +36,7 @@ void CqTable::destroy(ibv_cq* cq) {
   ShadowCq* shadow = find(handle);
   if (shadow != nullptr) {
     if (shadow->in_use()) fail(EBUSY);
-    shadow->release_doorbell();
+    shadow->notifier().disconnect();
     host_.events->retire(*cq);
   }
   // Unlisted first: once the vendor is done, another thread's new CQ may get the handle or address.

@@ -37,7 +37,7 @@ int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input
     }
     if (features.srq) {
       limits.max_srq = srq_would_cost_more(state.host) ? 0 : std::min(kMostSrqs, limits.max_cq / 2);
-      limits.max_srq_wr = static_cast<int>(ReceiveQueue::most_entries(state.host));
+      limits.max_srq_wr = static_cast<int>(max_srq_entries(state.host.device, state.host.options));
       limits.max_srq_sge = kMaxReceiveSge;
       limits.device_cap_flags |= IBV_DEVICE_SRQ_RESIZE;
     }

@@ -15,6 +15,8 @@ struct Platform {
   void (*set_ops)(ibv_context* context, const DeviceOps& ops);
   Options (*load_options)(const char* device);
   CounterStore& (*counters)();
+  // Gives librdmacm hooked_cm_write(), if the program has loaded it by now.
+  void (*hook_rdmacm)();
   // Where ibv_qp_to_qp_ex() looks, from the start of a queue pair, and for which bit.
   size_t extended_flag_offset;
   uint32_t extended_flag;
@@ -28,5 +30,7 @@ void vendor_freed_context(ibv_context* context) noexcept;
 // Stand-ins for libibverbs' own imports.
 ssize_t hooked_read(int fd, void* buffer, size_t length);
 int hooked_ioctl(int fd, unsigned long request, ...);
+// And for one of librdmacm's.
+ssize_t hooked_cm_write(int fd, const void* buffer, size_t length);
 
 }  // namespace verbshim

@@ -7,7 +7,16 @@ namespace {
 
 using Kind = Region::Kind;
 
+// A GPU's memory can be registered by its address, like any other. Memory that is paged on demand
+// is the host's, and need not be mapped yet.
+Kind kind_at(const void* base, uint64_t length, bool on_demand) {
+  if (on_demand) return Kind::host;
+  return Region::is_readable(base, length) ? Kind::unprobed : Kind::device;
+}
+
 Region describe(Kind kind, void* base, uint64_t iova, uint64_t length, unsigned access) {
+  const bool on_demand = (access & IBV_ACCESS_ON_DEMAND) != 0;
+  if (kind == Kind::host) kind = kind_at(base, length, on_demand);
   return {.key = 0,
           .pd = 0,
           .iova = (access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : iova,
@@ -15,7 +24,8 @@ Region describe(Kind kind, void* base, uint64_t iova, uint64_t length, unsigned 
           .base = static_cast<std::byte*>(base),
           .mr = nullptr,
           .kind = kind,
-          .writable = (access & IBV_ACCESS_LOCAL_WRITE) != 0};
+          .writable = (access & IBV_ACCESS_LOCAL_WRITE) != 0,
+          .on_demand = on_demand};
 }
 
 int record(ibv_mr* mr, ibv_pd* pd, Region region) {
@@ -40,8 +50,9 @@ ibv_mr* registered(
 const DeviceOps& vendor_of(const ibv_pd* pd) { return Context::of(pd->context).vendor(); }
 
 ibv_mr* reg_mr(ibv_pd* pd, void* address, size_t length, uint64_t iova, int access) {
-  return registered(vendor_of(pd).reg_mr(pd, address, length, iova, access), pd,
-                    describe(Kind::host, address, iova, length, access));
+  ibv_mr* mr = vendor_of(pd).reg_mr(pd, address, length, iova, access);
+  if (mr == nullptr) return nullptr;
+  return registered(mr, pd, describe(Kind::host, address, iova, length, access));
 }
 
 ibv_mr* reg_mr_ex(ibv_pd* pd, MrInitAttr* attr) {
@@ -115,6 +126,7 @@ int rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* address, size_t length, in
     region.base = static_cast<std::byte*>(address);
     region.iova = reinterpret_cast<uintptr_t>(address);
     region.length = length;
+    region.kind = kind_at(address, length, region.on_demand);
   }
   if ((changed & IBV_REREG_MR_CHANGE_ACCESS) != 0) {
     region.writable = (access & IBV_ACCESS_LOCAL_WRITE) != 0;

@@ -50,7 +50,11 @@ std::unique_ptr<QueuePair> emulate(Context& state, ibv_qp_init_attr_ex& attr) {
   state.begin_emulating();
   ShadowCq& send_cq = state.cqs.shadow(attr.send_cq);
   ShadowCq& recv_cq = state.cqs.shadow(attr.recv_cq);
-  if (!rd) return std::make_unique<MemberQp>(*srq, send_cq, recv_cq, attr);
+  if (!rd) {
+    auto member = std::make_unique<MemberQp>(*srq, send_cq, recv_cq, attr);
+    if (member->overrides_rnr()) state.platform.hook_rdmacm();
+    return member;
+  }
   WorkBatch::check_supported(state.host.device, attr);
   return std::make_unique<RdQp>(state.pool.get(), state.addresses, srq, send_cq, recv_cq, attr);
 }

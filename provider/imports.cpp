@@ -112,6 +112,17 @@ std::vector<Import> find_imports(std::string_view symbol, const void* address) {
   return imports;
 }
 
+std::vector<Import> find_imports_of(std::string_view name, std::string_view symbol) {
+  std::vector<Import> imports;
+  for_each_object([&](const dl_phdr_info& object) {
+    if (std::string_view(object.dlpi_name).find(name) != std::string_view::npos) {
+      collect(object, symbol, imports);
+    }
+    return false;
+  });
+  return imports;
+}
+
 bool loaded_earlier(std::string_view name, const void* address) {
   bool found = false;
   for_each_object([&](const dl_phdr_info& object) {

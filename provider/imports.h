@@ -16,6 +16,8 @@ struct Import {
 
 // The imports of `symbol` by every loaded object, or only by the one that holds `address`.
 std::vector<Import> find_imports(std::string_view symbol, const void* address = nullptr);
+// The same for the objects whose path contains `name`.
+std::vector<Import> find_imports_of(std::string_view name, std::string_view symbol);
 
 // Whether an object whose path contains `name` was loaded before the one that holds `address`.
 bool loaded_earlier(std::string_view name, const void* address);

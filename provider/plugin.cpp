@@ -71,6 +71,14 @@ void hook_vendors() noexcept try {
   log(LogLevel::warn, "cannot reach a vendor's provider, which stays as it is: %s", error.what());
 }
 
+// Where this fails, a peer with few retries is seen to have them, and gets full depth instead.
+void hook_rdmacm() {
+  // Packagers who bundle the library put a hash before ".so".
+  const std::vector<Import> writes = find_imports_of("/librdmacm", "write");
+  const Guard guard(process_lock());
+  redirect_all(writes, hooked_cm_write);
+}
+
 // libibverbs asks before it asks any provider that was loaded later, and has loaded them all.
 bool match_device(void* /*sysfs_device*/) {
   hook_vendors();
@@ -112,6 +120,7 @@ const char* install() {
       .set_ops = [](ibv_context* context, const DeviceOps& ops) { layout.write(context, ops); },
       .load_options = load_options,
       .counters = published_counters,
+      .hook_rdmacm = hook_rdmacm,
       .extended_flag_offset = flag->offset,
       .extended_flag = flag->bit};
 

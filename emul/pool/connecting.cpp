@@ -43,7 +43,8 @@ void Pool::equip(Connection& connection, ibv_pd* pd, uint32_t max_sge) {
   const auto roomy = [&](const Lane& lane) { return lane.room >= needed; };
   connection.lane = std::ranges::find_if(lanes_, roomy) - lanes_.begin();
   if (connection.lane == lanes_.size()) {
-    add_lane(std::min(kLaneEntries, host_.device.limits().max_cqe));
+    const int size = std::min(kLaneEntries, host_.device.limits().max_cqe);
+    add_lane(create_lane(size), size);
     has_more_lanes_ = true;
     review_chores();
   }

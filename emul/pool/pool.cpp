@@ -54,7 +54,8 @@ void Pool::open() {
     const uint32_t entries = kMostPlainSends + Connection::kMostOperations +
                              (std::min(host_.options.pool_size, kFirstLaneConnections) + 1) *
                                  (2 * depth_ + wire::kMostOffers);
-    add_lane(std::min(static_cast<int>(entries), host_.device.limits().max_cqe));
+    const int size = std::min(static_cast<int>(entries), host_.device.limits().max_cqe);
+    add_lane(create_lane(size), size);
     lanes_.front().room -= kMostPlainSends;
     plain_cq_ = lanes_.front().cq.get();
   }
@@ -84,7 +85,8 @@ void Pool::take_turn(Harvest& harvest, Take take) {
 
 void Pool::absorb(int count, Harvest& harvest) {
   take_turn(harvest, [&] {
-    walk_lanes(count, draining_, [this](int batch) {
+    const auto may_stop = [this] { return !draining_; };
+    walk_lanes(count, may_stop, [this](int batch) {
       for (int i = 0; i < batch; ++i) dispatch(gate_.batch[i]);
     });
   });

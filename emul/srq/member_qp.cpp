@@ -6,12 +6,25 @@ MemberQp::MemberQp(SharedQueue& srq, CompletionQueue& send_cq, CompletionQueue& 
                    ibv_qp_init_attr_ex& attr)
     : QueuePair(srq.queue().host(), attr),
       srq_(srq),
-      sends_(srq.queue(), send_cq, false),
+      sends_(srq.queue().receiver(), send_cq, false),
       staged_(srq.queue(), recv_cq, attr, proxy_.qp, true) {
   attr.cap.max_recv_wr = 0;
   attr.cap.max_recv_sge = 0;
   proxy_.qp.qp_num = staged_.get()->qp_num;
   proxy_.sends_through = staged_.get();
+  // At full depth the peer finds no receive only when the SRQ is empty, as on hardware.
+  if (attr.qp_type == IBV_QPT_RC && !always_full_depth(host_.device, host_.options)) {
+    rnr_.emplace(host_.device.limits().node_guid, proxy_.qp.qp_num);
+  }
+}
+
+void MemberQp::modify(ibv_qp_attr& attr, int mask) {
+  const auto apply = [this](const ibv_qp_attr& changed, int changed_mask) {
+    staged_.modify(changed, changed_mask);
+  };
+  if (!rnr_) return apply(attr, mask);
+  const RnrBehaviour peer = rnr_->modify(attr, mask, apply);
+  if ((mask & IBV_QP_RNR_RETRY) != 0) staged_.set_rnr_behaviour(peer);
 }
 
 void MemberQp::close() {
@@ -21,7 +34,8 @@ void MemberQp::close() {
 }
 
 void MemberQp::query(ibv_qp_attr& attr, int mask, ibv_qp_init_attr& init) {
-  check(host_.device.ops.query_qp(real(), &attr, mask, &init));
+  check(host_.device.query(real(), attr, mask, init));
+  if (rnr_) rnr_->show(attr);
   describe(init);
   for (ibv_qp_cap* cap : {&attr.cap, &init.cap}) {
     cap->max_recv_wr = 0;

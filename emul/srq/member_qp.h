@@ -1,6 +1,9 @@
 #pragma once
 
+#include <optional>
+
 #include "emul/queue_pair.h"
+#include "emul/srq/rnr_override.h"
 #include "emul/srq/shared_queue.h"
 #include "emul/srq/staged_qp.h"
 
@@ -12,7 +15,10 @@ class MemberQp final : public QueuePair {
   MemberQp(SharedQueue& srq, CompletionQueue& send_cq, CompletionQueue& recv_cq,
            ibv_qp_init_attr_ex& attr);
 
-  void modify(ibv_qp_attr& attr, int mask) override { staged_.modify(attr, mask); }
+  // Whether rdma_cm must tell its peer to retry without end.
+  [[nodiscard]] bool overrides_rnr() const { return rnr_.has_value(); }
+
+  void modify(ibv_qp_attr& attr, int mask) override;
   void query(ibv_qp_attr& attr, int mask, ibv_qp_init_attr& init) override;
   void close() override;
   ibv_qp* real() override { return staged_.get(); }
@@ -22,6 +28,7 @@ class MemberQp final : public QueuePair {
   SharedQueue::Use srq_;
   CqUse sends_;  // A failed send is how a member with nothing staged is seen to fail.
   StagedQp staged_;
+  std::optional<RnrOverride> rnr_;
 };
 
 }  // namespace verbshim

@@ -4,25 +4,25 @@
 
 namespace verbshim {
 
-// The short way for messages that arrive together: one hold of the queue's lock, and only entries
+// The fast path for messages that arrive together: one hold of the queue's lock, and only entries
 // whose first SGE has room and whose use raises no event. Anything else is for
 // ReceiveQueue::deliver().
 class ReceiveQueue::Run {
  public:
-  explicit Run(ReceiveQueue& queue) : queue_(queue), guard_(queue.gate_.lock) {}
+  explicit Run(ReceiveQueue& queue) : queue_(queue), guard_(queue.gate().lock) {}
 
-  [[nodiscard]] uint32_t left() const { return queue_.entries_.size(); }
+  [[nodiscard]] uint32_t left() const { return queue_.entries().size(); }
 
   // Takes the oldest entry, and sets `to` to where its `length` bytes go.
   bool take(uint32_t length, uint64_t& wr_id, std::byte*& to) {
-    ReceiveRing& entries = queue_.entries_;
-    if (entries.size() <= queue_.limit_) return false;
+    RecvWqeQueue& entries = queue_.entries();
+    if (entries.size() <= entries.limit()) return false;
     const Receive& entry = entries.front();
     const ibv_sge& sge = entry.sges()[0];
     if (length > sge.length) return false;
-    Window& window = queue_.gate_.window;
+    Window& window = queue_.gate().window;
     if (window.key != sge.lkey) [[unlikely]] {
-      window = queue_.host_.regions.window(sge.lkey, queue_.pd_handle_);
+      window = queue_.host().regions.window(sge.lkey, queue_.receiver_.pd_handle());
       if (window.key != sge.lkey) return false;
     }
     if (!window.covers(sge.addr, length)) return false;

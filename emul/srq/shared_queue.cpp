@@ -4,7 +4,7 @@ namespace verbshim {
 namespace {
 
 uint32_t checked_entries(const Host& host, const ibv_srq_attr& attr) {
-  if (attr.max_wr == 0 || attr.max_wr > ReceiveQueue::most_entries(host) ||
+  if (attr.max_wr == 0 || attr.max_wr > max_srq_entries(host.device, host.options) ||
       attr.max_sge > kMaxReceiveSge) {
     fail(EINVAL);
   }

@@ -4,19 +4,22 @@ namespace verbshim {
 
 StagedQp::StagedQp(ReceiveQueue& queue, CompletionQueue& recv_cq, ibv_qp_init_attr_ex& attr,
                    ibv_qp& proxy, bool announces)
-    : queue_(queue), device_(queue.host().device), proxy_(proxy), receives_(queue, recv_cq, true) {
+    : receiver_(queue.receiver()),
+      device_(queue.host().device),
+      proxy_(proxy),
+      receives_(receiver_, recv_cq, true) {
   ibv_qp_init_attr_ex real = attr;
   real.qp_context = &proxy;
   member_.cq = &recv_cq;
-  member_.shown = announces ? &proxy : nullptr;
-  queue.join(member_, real);
+  member_.proxy = announces ? &proxy : nullptr;
+  receiver_.join(member_, real);
   try {
     qp_ = device_.create_qp(real);
-    queue.bind(member_, qp_.get());
+    receiver_.bind(member_, qp_.get());
     queue.host().events->disguise(qp_.get(), &proxy);
   } catch (const std::exception&) {
     qp_.reset();
-    queue.leave(member_);
+    receiver_.leave(member_);
     throw;
   }
   attr.cap.max_send_wr = real.cap.max_send_wr;
@@ -26,26 +29,27 @@ StagedQp::StagedQp(ReceiveQueue& queue, CompletionQueue& recv_cq, ibv_qp_init_at
 
 StagedQp::~StagedQp() {
   if (qp_) {
-    queue_.pause(member_);
+    receiver_.pause(member_);
     qp_.reset();
-    queue_.reclaim(member_);
+    receiver_.reclaim(member_, true);
   }
-  queue_.host().events->drop_disguise(member_.qp, &proxy_);
-  queue_.leave(member_);
+  receiver_.host().events->drop_disguise(member_.qp, &proxy_);
+  receiver_.leave(member_);
 }
 
 // The step runs without the queue's lock: vendors lock the send CQ to clean it, and a thread that
 // is polling that CQ may be posting to the queue.
 template <typename Step>
 void StagedQp::while_paused(Step step) {
-  const Member::State state = queue_.pause(member_);
+  const Member::State state = receiver_.pause(member_);
   try {
     step();
   } catch (const std::exception&) {
-    queue_.resume(member_, state);
+    receiver_.resume(member_, state);
     throw;
   }
-  queue_.reclaim(member_);
+  opened_ = false;
+  receiver_.reclaim(member_, !qp_);
 }
 
 void StagedQp::close() {
@@ -57,14 +61,14 @@ void StagedQp::modify(const ibv_qp_attr& attr, int mask) {
   const ibv_qp_state state = (mask & IBV_QP_STATE) != 0 ? attr.qp_state : IBV_QPS_UNKNOWN;
   if (state == IBV_QPS_RESET) return while_paused(apply);
 
-  const bool was_reset = qp_->state == IBV_QPS_RESET;
   apply();
   // On iWARP, SQD starts the close of the connection.
   if (state == IBV_QPS_ERR || (state == IBV_QPS_SQD && device_.is_iwarp())) {
-    queue_.note_error(member_);
-  } else if (was_reset && state != IBV_QPS_UNKNOWN) {
+    opened_ = true;
+    receiver_.note_error(member_);
+  } else if (state != IBV_QPS_UNKNOWN && !opened_.exchange(true)) {
     try {
-      queue_.open(member_, ceiling_);
+      receiver_.open(member_, ceiling_);
     } catch (const std::exception&) {
       while_paused([this] { check(device_.move_to(qp_.get(), IBV_QPS_RESET)); });
       throw;
@@ -73,8 +77,8 @@ void StagedQp::modify(const ibv_qp_attr& attr, int mask) {
 }
 
 void StagedQp::limit_depth(uint32_t ceiling) {
-  if (std::exchange(ceiling_, ceiling) != ceiling && qp_->state != IBV_QPS_RESET) {
-    queue_.open(member_, ceiling);
+  if (std::exchange(ceiling_, ceiling) != ceiling && opened_) {
+    receiver_.open(member_, ceiling);
   }
 }
 

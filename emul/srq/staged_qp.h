@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <atomic>
 
 #include "emul/srq/receive_queue.h"
 
@@ -21,19 +21,21 @@ class StagedQp {
 
   void modify(const ibv_qp_attr& attr, int mask);
   void limit_depth(uint32_t ceiling);
-  void note_fatal() { queue_.note_fatal(member_); }
+  void set_rnr_behaviour(RnrBehaviour rnr) { receiver_.set_rnr_behaviour(member_, rnr); }
+  void note_fatal() { receiver_.note_fatal(member_); }
   void close();
 
  private:
   template <typename Step>
   void while_paused(Step step);
 
-  ReceiveQueue& queue_;
+  BounceReceiver& receiver_;
   const Device& device_;
   ibv_qp& proxy_;
   CqUse receives_;
   Member member_;
   Owned<ibv_qp> qp_;
+  std::atomic<bool> opened_{false};  // It has left RESET.
   uint32_t ceiling_ = UINT32_MAX;
 };
 

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <rdma/ib_user_verbs.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -26,7 +27,9 @@ int EventPipe::open() {
 }
 
 void EventPipe::write(const void* record) const {
-  if (::write(writer_, record, record_size_) < 0) die("thousands of events were left unread");
+  // This library also stands in for librdmacm, whose calls of write() go through the plugin.
+  const iovec whole{const_cast<void*>(record), record_size_};
+  if (writev(writer_, &whole, 1) < 0) die("thousands of events were left unread");
 }
 
 uint32_t EventPipe::withdraw(const void* object) const {

@@ -120,7 +120,55 @@ TEST_F(SrqDepth, FullDepthServesPeersThatNeverRetry) {
   EXPECT_EQ(sim::totals().rnr_waits, 0);
 }
 
+TEST_F(SrqDepth, GoesToAHotSenderThatStartedWithOneBuffer) {
+  const ScopedEnv budget("VERBSHIM_SRQ_BUDGET", "2M");
+  SrqRig rig(64, 4096);
+  rig.post(64);
+  for (int i = 0; i < 64; ++i) rig.connect();
+  const auto burst_waits = [&] {
+    const uint64_t before = sim::totals().rnr_waits;
+    for (int i = 0; i < 8; ++i) rig.send(rig.connections.back());
+    for (int i = 0; i < 8; ++i) rig.receive();
+    rig.post(8);
+    return sim::totals().rnr_waits != before;
+  };
+  EXPECT_TRUE(burst_waits());
+  for (Deadline deadline; burst_waits();) deadline.pause("the member to be deepened");
+}
+
+TEST_F(SrqDepth, FirstBurstAsDeepAsTheSrqMeetsNoRnr) {
+  SrqRig rig(64);
+  rig.post(64);
+  for (int i = 0; i < 4; ++i) rig.connect();
+  for (int i = 0; i < 64; ++i) rig.send(rig.connections.back());
+  for (int i = 0; i < 64; ++i) rig.receive();
+  EXPECT_EQ(sim::totals().rnr_waits, 0);
+}
+
+TEST_F(SrqDepth, PeersThatGiveUpGetFullDepthPastTheBudget) {
+  const ScopedEnv budget("VERBSHIM_SRQ_BUDGET", "4K");
+  SrqRig rig(64);
+  rig.post(64);
+  for (int i = 0; i < 4; ++i) rig.connect({.rnr_retry = 0});
+  for (int i = 0; i < 64; ++i) rig.send(rig.connections.back());
+  for (int i = 0; i < 64; ++i) rig.receive();
+  EXPECT_EQ(sim::totals().rnr_waits, 0);
+}
+
 using SrqMemory = PluginTest;
+
+TEST_F(SrqMemory, IsGivenBackWhenConnectionsGo) {
+  SrqRig rig(64, 4096);
+  const int64_t programs_own = sim::usage(1).pinned_bytes;
+  const auto staged = [&] { return sim::usage(1).pinned_bytes - programs_own; };
+  rig.post(64);
+  for (int i = 0; i < 16; ++i) rig.connect({.rnr_retry = 0});
+  const int64_t most = staged();
+  while (rig.connections.size() > 2) rig.connections.pop_back();
+  for (Deadline deadline; staged() > most / 2;) deadline.pause("spare buffers to be unpinned");
+  rig.connections.clear();
+  EXPECT_EQ(staged(), 0);
+}
 
 TEST_F(SrqMemory, LockedMemoryLimitFailsTheCallAndIsNamed) {
   SrqRig rig(16, 64 << 10);
@@ -151,6 +199,7 @@ TEST_F(SrqMemory, TrafficGoesOnWhenStagingCannotGrow) {
 }
 
 TEST_F(SrqMemory, ThousandConnectionsPinAtMost32MiB) {
+  const ScopedEnv budget("VERBSHIM_SRQ_BUDGET", "28M");
   SrqRig rig(4096, 8 << 10);
   const int64_t programs_own = sim::usage(1).pinned_bytes;
   rig.post(4096);
@@ -221,18 +270,65 @@ TEST_F(SrqLending, LentBufferOutlivesItsMember) {
   EXPECT_TRUE(memory.holds(0, 100));
 }
 
-TEST_F(SrqLending, UnreachableMemoryIsRefusedWhereLendingCouldStall) {
+TEST_P(SrqOnDevice, SeveralMembersReceiveIntoUnreachableMemoryOldestFirst) {
   for (const bool post_first : {false, true}) {
     SrqRig rig;
     const DmaBuf memory(rig.to.device.pd());
-    const auto share = [&] {
-      if (post_first) post_recv(rig.srq.get(), 0, memory.slot(0));
-      rig.connect();
-      rig.connect();
-      post_recv(rig.srq.get(), 1, memory.slot(1));
+    const auto post = [&] {
+      for (uint64_t i = 0; i < 32; ++i) {
+        post_recv(rig.srq.get(), i, i % 3 == 1 ? rig.to.slot(i) : memory.slot(i));
+      }
     };
-    EXPECT_PRED_FORMAT2(IsSubstring, "srq_lend", log_of([&] { EXPECT_NE(error_of(share), 0); }));
+    if (post_first) post();
+    for (int i = 0; i < 3; ++i) rig.connect();
+    if (!post_first) post();
+    for (uint64_t i = 0; i < 32; ++i) {
+      if (i % 8 == 0) {
+        for (int burst = 0; burst < 8; ++burst) rig.send(rig.connections[i / 8 % 3], 1000);
+      }
+      EXPECT_EQ(next_success(rig.to.cq.get()).wr_id, i);
+      EXPECT_TRUE(i % 3 == 1 ? is_payload(rig.to.bytes(i, 1000), i) : memory.holds(i, 1000)) << i;
+    }
   }
+}
+
+TEST_F(SrqLending, MessageOnItsWayToUnreachableMemoryOutlivesItsMember) {
+  SrqRig rig;
+  const DmaBuf memory(rig.to.device.pd());
+  for (int i = 0; i < 2; ++i) rig.connect();
+  for (uint64_t i = 0; i < 8; ++i) post_recv(rig.srq.get(), i, memory.slot(i));
+  for (int i = 0; i < 8; ++i) rig.send(rig.connections.back());
+  for (int i = 0; i < 8; ++i) next_success(rig.from.cq.get());
+  rig.connections.pop_back();
+  for (uint64_t i = 0; i < 8; ++i) {
+    EXPECT_EQ(next_success(rig.to.cq.get()).wr_id, i);
+    EXPECT_TRUE(memory.holds(i, 100));
+  }
+}
+
+TEST_F(SrqLending, EntryTooLongToStageIsLentToALoneMemberOnly) {
+  const ScopedEnv budget("VERBSHIM_SRQ_BUDGET", "16K");
+  SrqRig rig;
+  const DmaBuf memory(rig.to.device.pd());
+  const int64_t programs_own = sim::usage(1).pinned_bytes;
+  rig.connect();
+  post_recv(rig.srq.get(), 0, memory.slot(0));
+  EXPECT_LT(sim::usage(1).pinned_bytes - programs_own, 2 * DmaBuf::kSlot);
+  const auto second = [&] { EXPECT_EQ(error_of([&] { rig.connect(); }), EINVAL); };
+  EXPECT_PRED_FORMAT2(IsSubstring, "srq_lend", log_of(second));
+  rig.send(rig.connections.front());
+  EXPECT_EQ(next_success(rig.to.cq.get()).wr_id, 0);
+  EXPECT_TRUE(memory.holds(0, 100));
+}
+
+TEST_F(SrqLending, OffRefusesUnreachableMemory) {
+  const ScopedEnv lend("VERBSHIM_SRQ_LEND", "off");
+  const SrqRig rig;
+  const DmaBuf memory(rig.to.device.pd());
+  const auto post = [&] {
+    EXPECT_EQ(error_of([&] { post_recv(rig.srq.get(), 0, memory.slot(0)); }), EINVAL);
+  };
+  EXPECT_PRED_FORMAT2(IsSubstring, "srq_lend", log_of(post));
 }
 
 TEST_F(SrqLending, AlwaysServesSeveralMembersFromUnreachableMemory) {

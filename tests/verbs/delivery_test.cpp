@@ -287,7 +287,7 @@ TEST(SrqEntries, PostedLateServeAWaitingReliableSender) {
 
 TEST(SrqEntries, MissingFailASenderWithFewRetries) {
   Rig rig;
-  const Link link = rig.link(IBV_QPT_RC, {.rnr_retry = 2});
+  const Link link = rig.link(IBV_QPT_RC, LinkSpec{.rnr_retry = 2});
   for (const Entry& entry : rig.post_many(3, 100)) rig.receive(entry, rig.send(link, 100));
   rig.start_send(link, 100);
   EXPECT_EQ(rig.sender_status(), IBV_WC_RNR_RETRY_EXC_ERR);

@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <functional>
 #include <system_error>
 
 #include "tests/verbs/process.h"
@@ -44,18 +46,27 @@ TEST(EmulationGrowth, SeveralMembersTakeTwiceTheSize) {
   for (const Link& link : links) rig.exchange(link, 8000);
 }
 
+TEST(EmulationGrowth, SeveralMembersTakeAJumpOneMessageAtATime) {
+  Rig rig({.memory = kMiB});
+  const auto links = rig.links(3);
+  for (const Entry& entry : rig.post_many(9, 64)) rig.receive(entry, rig.send(links[0], 64));
+  for (uint32_t i = 0; i < 30; ++i) rig.exchange(links[i % 3], 30 * kKiB - i);
+}
+
 TEST(EmulationGrowth, MinimumBufferAllowsAnyJumpBelowIt) {
   const ScopedEnv minimum("VERBSHIM_SRQ_MIN_BUFFER", "100K");
-  Rig rig;
+  Rig rig({.memory = kMiB});
   const auto links = rig.links(2);
   rig.exchange(links[0], 2);
-  for (const Link& link : links) rig.exchange(link, 100 * kKiB);
+  const auto entries = rig.post_many(2, size_t{100} * kKiB);
+  const std::array messages{rig.send(links[0], 100 * kKiB), rig.send(links[1], 100 * kKiB)};
+  for (size_t i = 0; i < 2; ++i) rig.receive(entries[i], messages[i]);
 }
 
 TEST(EmulationDepth, FullNeedsNoRetryInABurst) {
   const ScopedEnv depth("VERBSHIM_SRQ_DEPTH", "full");
   Rig rig;
-  const auto links = rig.links(3, IBV_QPT_RC, {.rnr_retry = 0});
+  const auto links = rig.links(3, IBV_QPT_RC, LinkSpec{.rnr_retry = 0});
   for (const Link& link : links) {
     const auto entries = rig.post_many(63, 1000);
     std::vector<Message> messages(entries.size());
@@ -70,7 +81,7 @@ TEST(EmulationDepth, FullRefusesThePostThatPassesItsBudget) {
   const ScopedEnv budget("VERBSHIM_SRQ_FULL_BUDGET", "1M");
   const CapturedLog log;
   Rig rig({.memory = kMiB});
-  const auto links = rig.links(4, IBV_QPT_RC, {.rnr_retry = 0});
+  const auto links = rig.links(4, IBV_QPT_RC, LinkSpec{.rnr_retry = 0});
   std::vector<Entry> accepted;
   int error = 0;
   while (error == 0) {
@@ -100,18 +111,17 @@ TEST(EmulationDepth, TinyBudgetStillServesEveryMember) {
   for (size_t i = 0; i < entries.size(); ++i) rig.receive(entries[i], rig.send(links[i % 8], 8000));
 }
 
-TEST(EmulationDepth, GoesToAHotSenderThatStartedWithOneBuffer) {
-  const ScopedEnv budget("VERBSHIM_SRQ_BUDGET", "256K");
-  Rig rig({.memory = kMiB});
-  auto entries = rig.post_many(63, 1000);
-  const auto links = rig.links(12);
-  const Link hot = rig.link(IBV_QPT_RC, {.rnr_retry = 0});
-  for (const Entry& entry : entries) rig.receive(entry, rig.send(hot, 1000));
-  // Staging is refilled only while the SRQ has entries, and this burst allows no retry.
-  entries = rig.post_many(4, 1000);
-  std::vector<Message> messages(entries.size());
-  for (Message& message : messages) message = rig.start_send(hot, 1000);
-  for (size_t i = 0; i < entries.size(); ++i) rig.receive(entries[i], messages[i]);
+TEST(EmulationDepth, FullBudgetCapsPeersThatGiveUp) {
+  const ScopedEnv budget("VERBSHIM_SRQ_BUDGET", "4K");
+  const ScopedEnv full_budget("VERBSHIM_SRQ_FULL_BUDGET", "200K");
+  const CapturedLog log;
+  Rig rig;
+  const auto entries = rig.post_many(63, 1000);
+  const Link first = rig.link(IBV_QPT_RC, LinkSpec{.rnr_retry = 3});
+  EXPECT_FALSE(log.mentions("rnr_retry"));
+  const Link second = rig.link(IBV_QPT_RC, LinkSpec{.rnr_retry = 3});
+  EXPECT_TRUE(log.mentions("finite rnr_retry"));
+  rig.receive(entries[0], rig.send(second, 1000));
 }
 
 class EmulationLending : public testing::Test {
@@ -234,7 +244,7 @@ class SimulatedDmaBuf : public testing::Test {
   Mr region;
 };
 
-TEST_F(SimulatedDmaBuf, IsLentToALoneMemberInOrder) {
+TEST_F(SimulatedDmaBuf, KeepsItsPlaceAmongOtherEntries) {
   const Link link = rig.link();
   ASSERT_EQ(post(0) + post(1), 0);
   const Entry ordinary = rig.post(100);
@@ -246,14 +256,10 @@ TEST_F(SimulatedDmaBuf, IsLentToALoneMemberInOrder) {
   expect_message(link, 2);
 }
 
-TEST_F(SimulatedDmaBuf, IsRefusedWhereItCouldStallASecondMember) {
-  const CapturedLog log;
-  auto links = rig.links(2);
-  EXPECT_TRUE(post(0) == EINVAL && log.mentions("srq_lend"));
-  links.pop_back();
-  ASSERT_EQ(post(0), 0);
-  EXPECT_THROW(rig.link(), std::system_error);
-  expect_message(links[0], 0);
+TEST_F(SimulatedDmaBuf, ServesEveryMemberOldestFirst) {
+  const auto links = rig.links(3);
+  for (uint64_t index = 0; index < 6; ++index) ASSERT_EQ(post(index), 0);
+  for (uint64_t index = 0; index < 6; ++index) expect_message(links[index / 4 * 2], index);
 }
 
 // Soft-RoCE's own SRQ departs from the specification in these.
@@ -297,7 +303,7 @@ TEST(EmulationFollowsSpec, LastWqeComesOncePerFailure) {
   rig.expect_quiet();
 }
 
-// Each of these is a row of the table in docs/guarantees.md.
+// Each of these is a row of the table in docs/srq.md.
 
 // Two members that hold staged buffers while the SRQ is empty.
 class EmulationDifference : public testing::Test {
@@ -425,10 +431,58 @@ TEST(EmulationDifferenceAlone, LastWqeWaitsUntilTheFailedSendIsPolled) {
   rig.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED, link.member.get());
 }
 
-TEST_F(EmulationDifference, GrowthPastTheFactorFailsTheConnection) {
+// Solicited-only arming keeps the background thread away for up to 128 ms at a time.
+class EmulationDifferenceInOrder : public testing::Test {
+ protected:
+  // `is_copied` says whether the message can be seen in its entry, with no poll of the CQ.
+  void expect_copy_to_lag(const std::function<bool(const Entry&, const Message&)>& is_copied) {
+    check(ibv_req_notify_cq(rig.cq.get(), 1), "ibv_req_notify_cq");
+    bool lagged = false;
+    for (Deadline deadline; !lagged; deadline.pause("a copy that lags")) {
+      const Entry entry = rig.post(100);
+      sleep_ms(30);
+      const Message message = rig.send(link, 100);
+      lagged = !is_copied(entry, message);
+      rig.receive(entry, message);
+      EXPECT_TRUE(is_copied(entry, message));
+    }
+  }
+
+  Rig rig;
+  const Link link = rig.link(IBV_QPT_RC, LinkSpec{});
+};
+
+TEST_F(EmulationDifferenceInOrder, ReadAfterACompletedSendCanMissIt) {
+  expect_copy_to_lag([&](const Entry& entry, const Message& message) {
+    const Entry copy = rig.outbox.take(100);
+    post_send(link.sender.get(), {.sge = copy.sge,
+                                  .opcode = IBV_WR_RDMA_READ,
+                                  .remote_address = entry.sge.addr,
+                                  .rkey = rig.inbox.buffer().rkey()});
+    next_success(rig.peer_cq.get());
+    return is_payload(copy.bytes, message.seed);
+  });
+}
+
+TEST_F(EmulationDifferenceInOrder, FlagCanBeSeenBeforeTheMessage) {
+  expect_copy_to_lag([&](const Entry& entry, const Message& message) {
+    const Entry flag = rig.inbox.take(8);
+    const Message write = rig.send(link, 8,
+                                   {.opcode = IBV_WR_RDMA_WRITE,
+                                    .remote_address = flag.sge.addr,
+                                    .rkey = rig.inbox.buffer().rkey()});
+    check_payload(flag.bytes, write.seed);
+    return is_payload(entry.bytes, message.seed);
+  });
+}
+
+TEST(EmulationDifferenceInGrowth, PastTheOverflowBufferFailsTheConnection) {
   const CapturedLog log;
-  const Entry entry = rig.post(size_t{50} * kKiB);
-  rig.start_send(links[1], 50 * kKiB);
+  Rig rig({.memory = 3 * kMiB});
+  const auto links = rig.links(2);
+  rig.exchange(links[0]);
+  const Entry entry = rig.post(2 * kMiB);
+  rig.start_send(links[1], 2 * kMiB);
   EXPECT_NE(rig.sender_status(), IBV_WC_SUCCESS);
   const ibv_wc wc = next_completion(rig.cq.get());
   EXPECT_TRUE(wc.wr_id == entry.id && wc.status == IBV_WC_LOC_LEN_ERR);
@@ -437,7 +491,23 @@ TEST_F(EmulationDifference, GrowthPastTheFactorFailsTheConnection) {
   Arena::check_guards(entry, 0);
 
   Rig::reconnect(links[1]);
-  rig.exchange(links[1], 50 * kKiB);
+  rig.exchange(links[1], 2 * kMiB);
+}
+
+TEST(EmulationDifferenceInGrowth, TwoMessagesInTheOverflowBufferFailTheirConnections) {
+  const CapturedLog log;
+  Rig rig;
+  const auto links = rig.links(3);
+  rig.exchange(links[0]);
+  // With the SRQ empty, neither is copied before the other has come.
+  for (const int member : {1, 2}) rig.send(links[member], 20 * kKiB);
+  for (int i = 0; i < 2; ++i) {
+    const Entry entry = rig.post(size_t{20} * kKiB);
+    const ibv_wc wc = next_completion(rig.cq.get());
+    EXPECT_TRUE(wc.wr_id == entry.id && wc.status == IBV_WC_LOC_LEN_ERR);
+  }
+  EXPECT_TRUE(log.mentions("srq_min_buffer"));
+  rig.exchange(links[0], 20 * kKiB);
 }
 
 }  // namespace

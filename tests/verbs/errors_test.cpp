@@ -299,7 +299,7 @@ TEST_P(SrqBadEntry, RegionDeregisteredAfterThePost) {
 
 TEST(SrqFailure, MessagesBehindAFailedOneTakeNoEntry) {
   Rig rig;
-  const auto links = rig.links(2, IBV_QPT_RC, {.timeout = 12, .retry_count = 1});
+  const auto links = rig.links(2, IBV_QPT_RC, LinkSpec{.timeout = 12, .retry_count = 1});
   const Entry small = rig.post(10);
   const auto entries = rig.post_many(4, 100);
   for (int i = 0; i < 4; ++i) rig.start_send(links[0], 50);

@@ -1,106 +1,33 @@
 // What needs a kernel's RDMA stack: librdmacm, iWARP, memory windows and pinned memory.
 
-#include <arpa/inet.h>
 #include <gtest/gtest.h>
 #include <rdma/rdma_cma.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdio>
-#include <cstdlib>
 #include <system_error>
 
 #include "tests/verbs/process.h"
 #include "tests/verbs/rig.h"
+#include "tests/verbs/switchboard.h"
 
 namespace verbshim::test {
 namespace {
-
-using CmId = Handle<rdma_cm_id, rdma_destroy_id>;
-
-// Connects queue pairs of this process through librdmacm, at $TEST_ADDRESS.
-class Switchboard {
- public:
-  Switchboard() {
-    const char* text = std::getenv("TEST_ADDRESS");
-    address_.sin_family = AF_INET;
-    if (text == nullptr || inet_pton(AF_INET, text, &address_.sin_addr) != 1) {
-      throw_error(EINVAL, "TEST_ADDRESS");
-    }
-    check(rdma_bind_addr(listener_.get(), address()), "rdma_bind_addr");
-    check(rdma_listen(listener_.get(), 4), "rdma_listen");
-    address_.sin_port = rdma_get_src_port(listener_.get());
-  }
-
-  [[nodiscard]] ibv_context* context() const { return listener_->verbs; }
-  [[nodiscard]] rdma_cm_id* last_caller() const { return ids_[ids_.size() - 2].get(); }
-
-  // The member accepts, since on iWARP the caller must send first.
-  Link link(const Rig& rig) {
-    rdma_cm_id* caller = ids_.emplace_back(make_id()).get();
-    check(rdma_resolve_addr(caller, nullptr, address(), kPatienceMs), "rdma_resolve_addr");
-    await(RDMA_CM_EVENT_ADDR_RESOLVED);
-    check(rdma_resolve_route(caller, kPatienceMs), "rdma_resolve_route");
-    await(RDMA_CM_EVENT_ROUTE_RESOLVED);
-
-    Link link;
-    rdma_conn_param parameters{};
-    parameters.retry_count = parameters.rnr_retry_count = 7;
-    link.sender =
-        create_qp(caller, rig.peer.pd(), {.send_cq = rig.peer_cq.get(), .send_depth = 256});
-    check(rdma_connect(caller, &parameters), "rdma_connect");
-    rdma_cm_id* called = ids_.emplace_back(await(RDMA_CM_EVENT_CONNECT_REQUEST)).get();
-    link.member =
-        create_qp(called, rig.device.pd(), {.send_cq = rig.cq.get(), .srq = rig.srq.get()});
-    check(rdma_accept(called, &parameters), "rdma_accept");
-    await(RDMA_CM_EVENT_ESTABLISHED);
-    await(RDMA_CM_EVENT_ESTABLISHED);
-    return link;
-  }
-
- private:
-  static Qp create_qp(rdma_cm_id* id, ibv_pd* pd, const QpSpec& spec) {
-    ibv_qp_init_attr init = init_attr(spec);
-    check(rdma_create_qp(id, pd, &init), "rdma_create_qp");
-    return Qp(id->qp);
-  }
-
-  CmId make_id() {
-    rdma_cm_id* id = nullptr;
-    check(rdma_create_id(events_.get(), &id, nullptr, RDMA_PS_TCP), "rdma_create_id");
-    return CmId(id);
-  }
-
-  rdma_cm_id* await(rdma_cm_event_type expected) {
-    if (!is_readable(events_->fd, kPatienceMs)) throw_error(ETIMEDOUT, rdma_event_str(expected));
-    rdma_cm_event* event = nullptr;
-    check(rdma_get_cm_event(events_.get(), &event), "rdma_get_cm_event");
-    const rdma_cm_event seen = *event;
-    rdma_ack_cm_event(event);
-    if (seen.event != expected) throw_error(EPROTO, rdma_event_str(seen.event));
-    return seen.id;
-  }
-
-  sockaddr* address() { return reinterpret_cast<sockaddr*>(&address_); }
-
-  sockaddr_in address_{};
-  Handle<rdma_event_channel, rdma_destroy_event_channel> events_{
-      check(rdma_create_event_channel(), "rdma_create_event_channel")};
-  CmId listener_ = make_id();
-  std::vector<CmId> ids_;
-};
 
 // These run on Soft-RoCE and on Soft-iWARP.
 class Connected : public testing::Test {
  protected:
   Switchboard switchboard;
   Rig rig{{.depth = 255, .sges = 2, .memory = kMiB, .context = switchboard.context()}};
+
+  Link link() { return rig.link_through(switchboard); }
 };
 
 TEST_F(Connected, BurstAsDeepAsTheQueueSurvivesOnEachMember) {
-  const Link early = switchboard.link(rig);
+  const Link early = link();
   auto entries = rig.post_many(255, 2000);
-  const Link late = switchboard.link(rig);
+  const Link late = link();
   for (const Link* link : {&late, &early, &late}) {
     std::vector<Message> messages(entries.size());
     for (Message& message : messages) message = rig.start_send(*link, 2000);
@@ -111,7 +38,7 @@ TEST_F(Connected, BurstAsDeepAsTheQueueSurvivesOnEachMember) {
 }
 
 TEST_F(Connected, ArmedCqWakesTheProgram) {
-  const Link link = switchboard.link(rig);
+  const Link link = this->link();
   for (int round = 0; round < 6; ++round) {
     const Entry entry = rig.post(100);
     check(ibv_req_notify_cq(rig.cq.get(), 0), "ibv_req_notify_cq");
@@ -123,8 +50,8 @@ TEST_F(Connected, ArmedCqWakesTheProgram) {
 }
 
 TEST_F(Connected, PeerThatHangsUpTakesNoEntry) {
-  const Link staying = switchboard.link(rig);
-  const Link leaving = switchboard.link(rig);
+  const Link staying = link();
+  const Link leaving = link();
   const auto entries = rig.post_many(6, 100);
   rig.receive(entries[0], rig.send(leaving, 100));
   check(rdma_disconnect(switchboard.last_caller()), "rdma_disconnect");
@@ -201,6 +128,7 @@ TEST(PinnedMemory, ThousandConnectionsShareFourThousandBuffers) {
   constexpr uint32_t kBuffers = 4096;
   constexpr uint32_t kSize = 8192;
   constexpr size_t kBurst = 64;
+  const ScopedEnv budget("VERBSHIM_SRQ_BUDGET", "28M");
   const uint64_t at_start = pinned_bytes();
   {
     Rig rig({.depth = kBuffers, .memory = 33 * kMiB});

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <utility>
 
 namespace verbshim::test {
@@ -23,6 +24,13 @@ void require_equal(uint64_t actual, uint64_t expected, const char* what) {
 bool is_guard(const uint8_t* bytes, size_t length) {
   return length == 0 || (bytes[0] == kGuard && std::memcmp(bytes, bytes + 1, length - 1) == 0);
 }
+
+bool senders_are(std::string_view kind) {
+  const char* setting = std::getenv("TEST_SENDERS");
+  return setting != nullptr && kind == setting;
+}
+
+LinkSpec default_path() { return senders_are("finite") ? LinkSpec{.rnr_retry = 0} : LinkSpec{}; }
 
 void activate(const Link& link, const LinkSpec& path) {
   if (link.member->qp_type == IBV_QPT_UD) {
@@ -101,27 +109,45 @@ Rig::Rig(const RigSpec& spec)
     : device(spec.context != nullptr ? Device(spec.context) : Device()),
       peer(spec.context != nullptr ? Device(spec.context) : open_plain_device()),
       inbox(Buffer(device.pd(), spec.memory, kAllAccess | IBV_ACCESS_MW_BIND)),
-      outbox(Buffer(peer.pd(), spec.memory)),
+      outbox(Buffer(peer.pd(), spec.peer_memory)),
       channel(device.make_channel()),
       cq(device.make_cq(kCqEntries, channel.get())),
       peer_cq(peer.make_cq(kCqEntries)),
       srq(device.make_srq(spec.depth, spec.sges)) {}
 
-Link Rig::link_to(QpSpec member, const LinkSpec& path, ibv_pd* pd) {
+Link Rig::link_to(QpSpec member, const Path& path, ibv_pd* pd) {
   if (member.send_cq == nullptr) member.send_cq = cq.get();
   Link link;
   link.member = make_qp(pd != nullptr ? pd : device.pd(), member);
-  link.sender = make_qp(peer.pd(), {.type = member.type, .send_cq = peer_cq.get()});
+  link.sender =
+      make_qp(peer.pd(), {.type = member.type, .send_cq = peer_cq.get(), .send_depth = 128});
   if (member.type == IBV_QPT_UD) link.route = peer.make_ah(device.gid());
-  activate(link, path);
+  if (!path && member.type == IBV_QPT_RC && senders_are("cm")) {
+    if (!switchboard) switchboard = std::make_unique<Switchboard>();
+    switchboard->connect(link.sender.get(), link.member.get());
+  } else {
+    activate(link, path.value_or(default_path()));
+  }
   return link;
 }
 
-Link Rig::link(ibv_qp_type type, const LinkSpec& path) {
+Link Rig::link_through(Switchboard& board, const rdma_conn_param& parameters, bool calls) const {
+  const Switchboard::End sender{peer.pd(), {.send_cq = peer_cq.get(), .send_depth = 256}};
+  const Switchboard::End member{device.pd(), {.send_cq = cq.get(), .srq = srq.get()}};
+  Link link;
+  if (calls) {
+    std::tie(link.member, link.sender) = board.connect(member, sender, parameters);
+  } else {
+    std::tie(link.sender, link.member) = board.connect(sender, member, parameters);
+  }
+  return link;
+}
+
+Link Rig::link(ibv_qp_type type, const Path& path) {
   return link_to({.type = type, .srq = srq.get()}, path);
 }
 
-std::vector<Link> Rig::links(size_t count, ibv_qp_type type, const LinkSpec& path) {
+std::vector<Link> Rig::links(size_t count, ibv_qp_type type, const Path& path) {
   std::vector<Link> made(count);
   for (Link& each : made) each = link(type, path);
   return made;
@@ -130,7 +156,7 @@ std::vector<Link> Rig::links(size_t count, ibv_qp_type type, const LinkSpec& pat
 void Rig::reconnect(const Link& link) {
   set_state(link.sender.get(), IBV_QPS_RESET);
   set_state(link.member.get(), IBV_QPS_RESET);
-  activate(link, {});
+  activate(link, default_path());
 }
 
 Entry Rig::post(size_t length) {

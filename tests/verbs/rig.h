@@ -1,10 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "tests/support/support.h"
+#include "tests/verbs/switchboard.h"
 
 namespace verbshim::test {
 
@@ -70,6 +73,7 @@ struct RigSpec {
   uint32_t depth = 63;
   uint32_t sges = 1;
   size_t memory = size_t{128} << 10;
+  size_t peer_memory = memory;
   ibv_context* context = nullptr;  // For both ends, in place of two of their own.
 };
 
@@ -78,10 +82,17 @@ struct RigSpec {
 struct Rig {
   explicit Rig(const RigSpec& spec = {});
 
-  // Null CQs in `member` mean the rig's; a null PD likewise.
-  Link link_to(QpSpec member, const LinkSpec& path = {}, ibv_pd* pd = nullptr);
-  Link link(ibv_qp_type type = IBV_QPT_RC, const LinkSpec& path = {});
-  std::vector<Link> links(size_t count, ibv_qp_type type = IBV_QPT_RC, const LinkSpec& path = {});
+  // Null CQs in `member` mean the rig's; a null PD likewise. With no path, $TEST_SENDERS chooses
+  // how RC is connected: `cm` by rdma_cm with zeroed parameters, `finite` by hand with rnr_retry 0,
+  // and otherwise by hand with retries without end.
+  using Path = std::optional<LinkSpec>;
+  Link link_to(QpSpec member, const Path& path = {}, ibv_pd* pd = nullptr);
+  Link link(ibv_qp_type type = IBV_QPT_RC, const Path& path = {});
+  std::vector<Link> links(size_t count, ibv_qp_type type = IBV_QPT_RC, const Path& path = {});
+  // By rdma_create_qp(), for a rig on the switchboard's context. The member accepts, unless it
+  // `calls`.
+  [[nodiscard]] Link link_through(Switchboard& board, const rdma_conn_param& parameters = {},
+                                  bool calls = false) const;
   // Takes both ends through RESET.
   static void reconnect(const Link& link);
 
@@ -117,6 +128,7 @@ struct Rig {
   Cq peer_cq;
   Srq srq;
   uint64_t messages_sent = 0;
+  std::unique_ptr<Switchboard> switchboard;  // Only for TEST_SENDERS=cm.
 };
 
 // A chain of receive requests over `sges`, one list each, with ids from `first_id` up.

@@ -1,4 +1,4 @@
-#include "emul/srq/receive_ring.h"
+#include "emul/srq/recv_wqe_queue.h"
 
 #include <algorithm>
 
@@ -12,8 +12,8 @@ void copy_receive(const Receive& from, Receive& to) {
 
 }  // namespace
 
-ReceiveRing::ReceiveRing(uint32_t capacity, uint32_t max_sge)
-    : room_(capacity), capacity_(capacity), max_sge_(max_sge) {
+RecvWqeQueue::RecvWqeQueue(uint32_t capacity, uint32_t max_sge, AsyncEvents& events, ibv_srq* srq)
+    : room_(capacity), capacity_(capacity), max_sge_(max_sge), events_(&events), srq_(srq) {
   const size_t stride = sizeof(Cell) + max_sge * sizeof(ibv_sge);
   const size_t count = std::max(capacity, 1U);
   storage_.resize(count * stride);
@@ -24,7 +24,7 @@ ReceiveRing::ReceiveRing(uint32_t capacity, uint32_t max_sge)
   head_ = tail_ = cell(0);
 }
 
-const Receive& ReceiveRing::prepare(const ibv_recv_wr& wr) {
+const Receive& RecvWqeQueue::prepare(const ibv_recv_wr& wr) {
   Receive& entry = tail_->receive;
   entry.wr_id = wr.wr_id;
   entry.sge_count = wr.num_sge;
@@ -38,13 +38,24 @@ const Receive& ReceiveRing::prepare(const ibv_recv_wr& wr) {
   return entry;
 }
 
-void ReceiveRing::pop_back() {
-  tail_ = tail_->previous;
-  --size_;
+void RecvWqeQueue::check_limit() {
+  if (outstanding() >= limit_) return;
+  limit_ = 0;
+  events_->raise(IBV_EVENT_SRQ_LIMIT_REACHED, srq_);
 }
 
-void ReceiveRing::resize(uint32_t capacity) {
-  ReceiveRing resized(capacity, max_sge_);
+uint32_t RecvWqeQueue::longest(uint32_t enough) const {
+  uint32_t length = 0;
+  const Cell* cell = head_;
+  for (uint32_t left = size_; left != 0 && length <= enough; --left, cell = cell->next) {
+    length = std::max(length, cell->receive.length);
+  }
+  return length;
+}
+
+void RecvWqeQueue::resize(uint32_t capacity) {
+  RecvWqeQueue resized(capacity, max_sge_, *events_, srq_);
+  resized.limit_ = limit_;
   resized.room_ -= loaned();
   for (; !empty(); pop_front()) {
     copy_receive(front(), resized.tail_->receive);
@@ -53,13 +64,18 @@ void ReceiveRing::resize(uint32_t capacity) {
   *this = std::move(resized);
 }
 
-void ReceiveRing::lend(Loan& loan) {
+void RecvWqeQueue::lend(Loan& loan) {
   copy_receive(front(), loan.receive);
   pop_front();
   --room_;
 }
 
-void ReceiveRing::give_back(const Loan& loan) {
+void RecvWqeQueue::settle() {
+  ++room_;
+  check_limit();
+}
+
+void RecvWqeQueue::give_back(const Loan& loan) {
   head_ = head_->previous;
   copy_receive(loan.receive, head_->receive);
   ++size_;

@@ -7,11 +7,13 @@
 #include <span>
 #include <vector>
 
+#include "emul/async_events.h"
 #include "emul/regions.h"
 
 namespace verbshim {
 
 inline constexpr uint32_t kMaxReceiveSge = 32;
+inline constexpr uint32_t kGrhBytes = 40;
 
 // One posted receive. Its SGEs follow it in memory; with none, an empty one does.
 struct Receive {
@@ -23,22 +25,25 @@ struct Receive {
   ibv_sge* sges() { return reinterpret_cast<ibv_sge*>(this + 1); }
 };
 
-// A receive that has left the ring to be posted on a real queue pair.
+// A receive that has left the queue to be posted on a real queue pair.
 struct Loan {
   Receive receive;
   std::array<ibv_sge, kMaxReceiveSge> sges;
 };
 
-// The program's posted receives, oldest first.
-class ReceiveRing {
+// The program's posted receives (its entries), oldest first. The receive queue's lock guards it.
+class RecvWqeQueue {
  public:
-  ReceiveRing(uint32_t capacity, uint32_t max_sge);
+  // `srq` is the element of the limit event; null for a queue pair's own queue.
+  RecvWqeQueue(uint32_t capacity, uint32_t max_sge, AsyncEvents& events, ibv_srq* srq);
 
   [[nodiscard]] uint32_t size() const { return size_; }
   [[nodiscard]] bool empty() const { return size_ == 0; }
   [[nodiscard]] uint32_t capacity() const { return capacity_; }
   [[nodiscard]] uint32_t max_sge() const { return max_sge_; }
   [[nodiscard]] uint32_t loaned() const { return capacity_ - room_; }
+  [[nodiscard]] uint32_t outstanding() const { return size_ + loaned(); }
+  [[nodiscard]] bool is_shared() const { return srq_ != nullptr; }
   [[nodiscard]] bool full() const { return size_ >= room_; }
   [[nodiscard]] const Receive& front() const { return head_->receive; }
 
@@ -62,12 +67,23 @@ class ReceiveRing {
     head_ = head_->next;
     --size_;
   }
-  void pop_back();
+  // As pop_front(), and raises the limit event if that is due.
+  void consume() {
+    pop_front();
+    if (size_ < limit_) [[unlikely]] {
+      check_limit();
+    }
+  }
   void resize(uint32_t capacity);
+  // The length of the longest entry, or of the first one that is longer than `enough`.
+  [[nodiscard]] uint32_t longest(uint32_t enough) const;
+
+  [[nodiscard]] uint32_t limit() const { return limit_; }
+  void set_limit(uint32_t limit) { limit_ = limit; }
 
   // A loan keeps its place in the capacity until it is settled or returned.
   void lend(Loan& loan);
-  void settle() { ++room_; }
+  void settle();
   void give_back(const Loan& loan);
 
  private:
@@ -78,10 +94,15 @@ class ReceiveRing {
     Receive receive;
   };
 
+  void check_limit();
+
   uint32_t size_ = 0;
+  uint32_t limit_ = 0;
   uint32_t room_;  // The capacity less the loans.
   uint32_t capacity_;
   uint32_t max_sge_;
+  AsyncEvents* events_;
+  ibv_srq* srq_;
   std::vector<std::byte> storage_;
   Cell* head_;
   Cell* tail_;

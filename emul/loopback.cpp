@@ -1,18 +1,13 @@
-#include "emul/doorbell.h"
-
-#include <sched.h>
+#include "emul/loopback.h"
 
 #include <algorithm>
-#include <chrono>
 
 #include "emul/error.h"
 
 namespace verbshim {
 namespace {
 
-constexpr int kDepth = 32;
 constexpr int kLoopbackTimeoutMs = 5000;
-constexpr std::chrono::milliseconds kLongestRing{100};
 
 // A routable address is the likeliest to loop back.
 int preference(const ibv_gid_entry& entry) {
@@ -23,8 +18,8 @@ int preference(const ibv_gid_entry& entry) {
 }
 
 Owned<ibv_qp> create_qp(const Device& device, ibv_pd* pd, ibv_cq* sends, ibv_cq* receives) {
-  ibv_qp_cap cap{.max_send_wr = kDepth,
-                 .max_recv_wr = kDepth,
+  ibv_qp_cap cap{.max_send_wr = Loopback::kDepth,
+                 .max_recv_wr = Loopback::kDepth,
                  .max_send_sge = 1,
                  .max_recv_sge = 1,
                  .max_inline_data = 0};
@@ -42,19 +37,17 @@ int post_empty_receive(const Device& device, ibv_qp* qp, uint64_t wr_id) {
   return device.ops.post_recv(qp, &receive, &bad);
 }
 
-Doorbell::Doorbell(const Device& device, ibv_cq* target)
-    : device_(device),
-      pd_(device.alloc_pd()),
-      sends_(device.create_cq(2 * kDepth, nullptr)),
-      receiver_(create_qp(device, pd_.get(), sends_.get(), target)) {
+Loopback::Loopback(const Device& device, ibv_pd* pd, ibv_cq* send_cq, ibv_cq* recv_cq)
+    : device_(device), receiver_(create_qp(device, pd, send_cq, recv_cq)) {
   if (device.is_iwarp()) {
+    sender_ = create_qp(device, pd, send_cq, send_cq);
     connect_through_cm();
   } else {
     connect_to_itself();
   }
 }
 
-void Doorbell::connect_to_itself() {
+void Loopback::connect_to_itself() {
   const std::vector<ibv_gid_entry> gids = gid_table(device_);
   const auto rank = [this](const ibv_gid_entry& entry) {
     ibv_port_attr port{};
@@ -91,10 +84,9 @@ void Doorbell::connect_to_itself() {
                            IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC));
 }
 
-void Doorbell::connect_through_cm() {
+void Loopback::connect_through_cm() {
   const std::vector<Route> routes = iwarp_loopback_routes(device_, 1);
   if (routes.empty()) fail(EADDRNOTAVAIL);
-  sender_ = create_qp(device_, pd_.get(), sends_.get(), sends_.get());
   for (ibv_qp* qp : {sender_.get(), receiver_.get()}) check(device_.move_to_init(qp, 1));
 
   CmChannel& channel = channel_.emplace();
@@ -127,33 +119,6 @@ void Doorbell::connect_through_cm() {
       fail(ECONNREFUSED);
     }
   }
-}
-
-// Returns false if the doorbell has broken.
-bool Doorbell::reap() {
-  std::array<ibv_wc, kDepth> done;  // NOLINT(cppcoreguidelines-pro-type-member-init): an output.
-  const int count = broken_ ? -1 : device_.ops.poll_cq(sends_.get(), kDepth, done.data());
-  const auto failed = [](const ibv_wc& wc) { return wc.status != IBV_WC_SUCCESS; };
-  broken_ = count < 0 || std::any_of(done.begin(), done.begin() + count, failed);
-  if (!broken_) under_way_ -= count;
-  return !broken_;
-}
-
-void Doorbell::await_rings() {
-  if (under_way_ == 0) return;
-  const auto deadline = std::chrono::steady_clock::now() + kLongestRing;
-  while (reap() && under_way_ != 0 && std::chrono::steady_clock::now() < deadline) sched_yield();
-}
-
-bool Doorbell::ring(uint64_t wr_id) {
-  if (!reap()) return false;
-  ++under_way_;
-  ibv_send_wr send{};
-  send.opcode = IBV_WR_SEND;
-  send.send_flags = IBV_SEND_SIGNALED | IBV_SEND_SOLICITED;
-  ibv_send_wr* bad_send = nullptr;
-  return post_empty_receive(device_, receiver_.get(), wr_id) == 0 &&
-         device_.ops.post_send(sender_ ? sender_.get() : receiver_.get(), &send, &bad_send) == 0;
 }
 
 }  // namespace verbshim

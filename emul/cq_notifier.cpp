@@ -1,0 +1,152 @@
+#include "emul/cq_notifier.h"
+
+#include <sched.h>
+
+#include <algorithm>
+
+#include "emul/log.h"
+#include "emul/loopback.h"
+
+namespace verbshim {
+namespace {
+
+constexpr std::chrono::milliseconds kMaxDeliveryTime{100};
+constexpr std::chrono::milliseconds kQuickRetry{10};
+constexpr std::chrono::seconds kSlowRetry{1};
+
+}  // namespace
+
+struct CqNotifier::Connection {
+  Connection(const Device& device, ibv_cq* target)
+      : pd(device.alloc_pd()),
+        send_cq(device.create_cq(2 * Loopback::kDepth, nullptr)),
+        loopback(device, pd.get(), send_cq.get(), target) {}
+
+  Owned<ibv_pd> pd;
+  Owned<ibv_cq> send_cq;
+  Loopback loopback;
+};
+
+CqNotifier::CqNotifier(const Device& device, ibv_cq* cq) : device_(device), cq_(cq) {}
+
+CqNotifier::~CqNotifier() {
+  if (reactor_ != nullptr) reactor_->remove(*this);
+}
+
+void CqNotifier::acquire() {
+  if (cq_->channel == nullptr) return;
+  const Guard setup(setup_);
+  connect();
+  if (users_ == 0) {
+    Reactor& reactor = Reactor::instance();
+    reactor.add(*this);
+    const Guard guard(lock_);
+    reactor_ = &reactor;
+    if (owed_) reactor.wake(*this);
+  }
+  ++users_;
+}
+
+void CqNotifier::release() {
+  if (cq_->channel == nullptr) return;
+  const Guard setup(setup_);
+  if (--users_ != 0) return;
+  std::unique_lock guard(lock_);
+  Reactor& reactor = *std::exchange(reactor_, nullptr);
+  guard.unlock();
+  reactor.remove(*this);
+}
+
+void CqNotifier::disconnect() {
+  const Guard connecting(connecting_);
+  std::unique_lock guard(lock_);
+  const std::unique_ptr<Connection> old = std::move(connection_);
+  guard.unlock();
+}
+
+void CqNotifier::connect() try {
+  const Guard connecting(connecting_);
+  const Guard guard(lock_);
+  if (connection_ && !broken_) return;
+  std::unique_ptr<Connection> connection = std::move(connection_);
+  {
+    const Unlocked unlocked(lock_);
+    connection.reset();
+    connection = std::make_unique<Connection>(device_, cq_);
+  }
+  connection_ = std::move(connection);
+  broken_ = false;
+  in_flight_ = 0;
+} catch (const std::exception& error) {
+  log(LogLevel::info, "%s: no loopback path for completion events yet: %s", device_.name(),
+      error.what());
+}
+
+// Returns whether the connection works.
+bool CqNotifier::reap() {
+  if (!connection_ || broken_) return false;
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): an output.
+  std::array<ibv_wc, Loopback::kDepth> done;
+  const int count = device_.ops.poll_cq(connection_->send_cq.get(), done.size(), done.data());
+  const auto failed = [](const ibv_wc& wc) { return wc.status != IBV_WC_SUCCESS; };
+  broken_ = count < 0 || std::any_of(done.begin(), done.begin() + count, failed);
+  if (!broken_) in_flight_ -= count;
+  return !broken_;
+}
+
+bool CqNotifier::send() {
+  if (!reap()) return false;
+  ++in_flight_;
+  ++unpolled_;
+  ibv_send_wr message{};
+  message.opcode = IBV_WR_SEND;
+  message.send_flags = IBV_SEND_SIGNALED | IBV_SEND_SOLICITED;
+  ibv_send_wr* refused = nullptr;
+  const Loopback& loopback = connection_->loopback;
+  broken_ = post_empty_receive(device_, loopback.receiver(), wr_id()) != 0 ||
+            device_.ops.post_send(loopback.sender(), &message, &refused) != 0;
+  return !broken_;
+}
+
+void CqNotifier::notify(bool awaited) {
+  const NoCancel no_cancel;
+  const Guard guard(lock_);
+  owed_ = !send();
+  awaited_ = awaited;
+  if (owed_ && reactor_ != nullptr) reactor_->wake(*this);
+}
+
+Time CqNotifier::on_wake(Time now) {
+  connect();
+  const Guard guard(lock_);
+  owed_ = owed_ && !send();
+  if (!owed_) return kNever;
+  if (awaited_ && !std::exchange(warned_, true)) {
+    log(LogLevel::error,
+        "%s: cannot raise a completion event: the device does not connect to itself. It needs an "
+        "active port with an address",
+        device_.name());
+    return now + kQuickRetry;
+  }
+  return now + kSlowRetry;
+}
+
+bool CqNotifier::note_polled() {
+  const Guard guard(lock_);
+  if (unpolled_ == 0) return false;
+  --unpolled_;
+  return true;
+}
+
+void CqNotifier::await_delivery() {
+  const Guard guard(lock_);
+  owed_ = false;
+  if (unpolled_ == 0 || in_flight_ == 0) return;
+  const Time deadline = Clock::now() + kMaxDeliveryTime;
+  while (reap() && in_flight_ != 0 && Clock::now() < deadline) {
+    const Unlocked unlocked(lock_);
+    sched_yield();
+  }
+}
+
+}  // namespace verbshim

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <atomic>
+#include <functional>
+
+#include "emul/srq/depth_policy.h"
+
+namespace verbshim {
+
+// Makes the peer of an RC member retry without end, and soon, when it finds no receive posted.
+// Staging can run dry where the SRQ has not, and the peer must not pay for that.
+//
+// Through rdma_cm each end chooses the other's retry count. By hand only the timer is ours, and the
+// peer is taken to have the same rnr_retry as this end.
+class RnrOverride {
+ public:
+  static constexpr uint8_t kRetryForEver = 7;
+
+  RnrOverride(uint64_t node_guid, uint32_t qp_num);
+  ~RnrOverride();
+  RnrOverride(const RnrOverride&) = delete;
+  RnrOverride& operator=(const RnrOverride&) = delete;
+
+  // Has `apply` make the program's modification, with our timer where that is safe. Returns what
+  // the peer does from now on.
+  RnrBehaviour modify(const ibv_qp_attr& attr, int mask,
+                      const std::function<void(const ibv_qp_attr&, int)>& apply);
+  // Puts the program's own value in the result of a query.
+  void show(ibv_qp_attr& attr) const;
+
+  // For the hook on librdmacm. Thread-safe.
+
+  // `node_guid` is called only if some device has a member of this number.
+  static bool covers(uint32_t qp_num, const std::function<uint64_t()>& node_guid);
+  // Whether this thread's last call of rdma_cm fetched the attributes for RTS.
+  static void note_cm_command(bool fetches_rts);
+
+ private:
+  const uint64_t node_guid_;
+  const uint32_t qp_num_;
+  // Other threads may query the queue pair during a modification.
+  std::atomic<RnrBehaviour> peer_{RnrBehaviour::retries};
+  std::atomic<bool> shortens_timer_{false};
+  std::atomic<uint8_t> programs_timer_{0};
+};
+
+}  // namespace verbshim
