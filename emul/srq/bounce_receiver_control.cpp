@@ -14,7 +14,7 @@ using namespace std::chrono_literals;
 constexpr uint64_t kMembersPerCq = 64;
 constexpr uint64_t kMinCqEntries = 4096;
 constexpr uint64_t kLargeCqEntries = 32767;
-constexpr uint64_t kBudgetPerCqEntry = 4096;
+constexpr uint64_t kBudgetPerCqEntry = 1024;
 constexpr uint64_t kCqGrowth = 8;
 
 // Unreachable entries longer than this part of the budget are lent to a lone member.

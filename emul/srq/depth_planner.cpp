@@ -57,6 +57,7 @@ void DepthPlanner::set_depth(Member& member, uint32_t depth) {
   }
   member.may_deepen =
       rationed && depth == 1 && !frozen_ && policy_for(member).depth_after_burst(1, most, size) > 1;
+  member.last_message = 0;
   member.fast_path_above = Member::kNoFastPath;
   member.update_order();
   member.update_claim();
@@ -80,9 +81,9 @@ void DepthPlanner::grant(Member& member) {
 void DepthPlanner::warn_of_short_depth(const Member& member) {
   if (member.depth >= demand_.current().depth || std::exchange(warned_, true)) return;
   log(LogLevel::warn,
-      "%s: queue pair %u has a finite rnr_retry, and there is memory for only %u of its SRQ's %u "
-      "receives, so a longer burst may fail it; use rnr_retry 7, or raise ulimit -l, srq_budget "
-      "and srq_full_budget",
+      "%s: queue pair %u has few retries, and there is memory for only %u of its SRQ's %u "
+      "receives, so a longer burst may fail it; use rnr_retry 7 and retry_cnt 1 or more, or raise "
+      "ulimit -l, srq_budget and srq_full_budget",
       host_.device.name(), member.number, member.depth, demand_.current().depth);
 }
 
@@ -105,7 +106,12 @@ void DepthPlanner::count_in_pass(Member& member) {
 
 void DepthPlanner::note_message(Member& member, uint64_t number) {
   const uint64_t last = std::exchange(member.last_message, number);
-  if (last == 0 || number - last > kBusyWithin) return;
+  if (last == 0) return;
+  if (number - last > kBusyWithin) {
+    // Watching costs the fast path, so a quiet member is left alone until the next review.
+    member.may_deepen = false;
+    return;
+  }
   member.had_burst = true;
   deepen(member);
 }

@@ -79,8 +79,10 @@ uint32_t DepthPolicy::queue_size(uint32_t srq_size, uint32_t members, uint64_t w
   const uint64_t cheap = std::min(
       left_of(limits_.budget, others_.floors + others_.extra) / kQueueDivisor / kBytesPerWqe,
       left_of(std::min(kMaxCheapWqes, limits_.budget / kAllQueuesDivisor / kBytesPerWqe), wqes));
-  return static_cast<uint32_t>(std::clamp<uint64_t>(cheap, roomy ? kRoomyQueue : kMinQueue,
-                                                    std::max(srq_size, kRoomyQueue)));
+  const uint32_t useful =
+      std::max(srq_size, limits_.full >= kRoomyQueuesNeed ? kRoomyQueue : kMinQueue);
+  return static_cast<uint32_t>(
+      std::clamp<uint64_t>(cheap, roomy ? kRoomyQueue : kMinQueue, useful));
 }
 
 uint64_t DepthPolicy::queue_bytes(uint32_t queue_size) {

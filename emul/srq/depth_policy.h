@@ -8,7 +8,7 @@ namespace verbshim {
 enum class RnrBehaviour : uint8_t {
   retries,   // Its sender tries again until it succeeds.
   drops,     // UC and UD lose it.
-  gives_up,  // Its sender has a finite rnr_retry, so the connection may fail.
+  gives_up,  // Its sender has few retries, so the connection may fail.
   fatal,     // As on iWARP. The call that cannot get full depth fails instead.
 };
 

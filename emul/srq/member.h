@@ -46,7 +46,7 @@ struct Member : Link<Joined>, Link<NeedsRefill>, Link<AwaitsBuffers>, Link<Monit
   uint32_t depth = 0;             // The buffers that it has been granted.
   uint64_t granted_bytes = 0;
   bool rationed = false;    // Its depth is less than the SRQ could fill.
-  bool may_deepen = false;  // It has one buffer, and there is memory for more.
+  bool may_deepen = false;  // It has one buffer, there is memory for more, and it is watched.
   bool had_burst = false;   // Since the last review.
   uint32_t pass = 0;
   uint32_t burst = 0;         // Its completions in that pass over the internal CQs.

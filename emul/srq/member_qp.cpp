@@ -23,7 +23,12 @@ void MemberQp::modify(ibv_qp_attr& attr, int mask) {
     staged_.modify(changed, changed_mask);
   };
   if (!rnr_) return apply(attr, mask);
-  const RnrBehaviour peer = rnr_->modify(attr, mask, apply);
+  RnrBehaviour peer = rnr_->modify(attr, mask, apply);
+  // Soft-RoCE answers the packets behind a refused one with a sequence NAK, which fails a sender
+  // that has no transport retry. Other devices need not, so a budget that was set still holds.
+  if ((mask & IBV_QP_RETRY_CNT) != 0 && attr.retry_cnt == 0 && !host_.options.srq_budget) {
+    peer = RnrBehaviour::gives_up;
+  }
   if ((mask & IBV_QP_RNR_RETRY) != 0) staged_.set_rnr_behaviour(peer);
 }
 

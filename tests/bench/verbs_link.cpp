@@ -19,8 +19,7 @@ struct Kind {
   bool shares_receives;
   const char* setting;  // Turns the emulation on, with the next field. Null for the bare device.
   const char* value;
-  const char* lend = "off";
-  const char* depth = "adaptive";
+  const char* lend = "auto";
 };
 
 constexpr std::array kKinds{
@@ -29,7 +28,6 @@ constexpr std::array kKinds{
     Kind{"native", IBV_QPT_RC, true, nullptr, nullptr},
     Kind{"staged", IBV_QPT_RC, true, "VERBSHIM_SRQ", "always"},
     Kind{"lent", IBV_QPT_RC, true, "VERBSHIM_SRQ", "always", "always"},
-    Kind{"full", IBV_QPT_RC, true, "VERBSHIM_SRQ", "always", "off", "full"},
     Kind{"rd", IBV_QPT_UD, false, "VERBSHIM_RD", "require"},
     Kind{"xrc", IBV_QPT_XRC_SEND, true, "VERBSHIM_XRC", "always"},
 };
@@ -41,8 +39,7 @@ Settings settings_of(const Kind& kind) {
   Settings settings{{"VERBSHIM_SRQ", "off"},
                     {"VERBSHIM_RD", "off"},
                     {"VERBSHIM_XRC", "off"},
-                    {"VERBSHIM_SRQ_LEND", kind.lend},
-                    {"VERBSHIM_SRQ_DEPTH", kind.depth}};
+                    {"VERBSHIM_SRQ_LEND", kind.lend}};
   if (kind.setting != nullptr) settings.emplace_back(kind.setting, kind.value);
   return settings;
 }

@@ -44,6 +44,13 @@ unit_test(process Process.*)
 unit_test(rd Rd*-${timed})
 unit_test(fuzz Fuzz*)
 
+# Parts of the plugin that need no device.
+add_executable(part_tests depth_policy_test.cpp)
+target_link_libraries(part_tests PRIVATE verbshim_emul GTest::gtest_main)
+add_dependencies(unit_tests part_tests)
+add_test(NAME unit.parts COMMAND part_tests --gtest_brief=1)
+set_tests_properties(unit.parts PROPERTIES LABELS "sim;cross")
+
 # These replace dlsym and operator new, as the sanitizers do.
 if(NOT VERBSHIM_SANITIZE)
   target_sources(unit_tests PRIVATE heap_test.cpp)

@@ -181,8 +181,10 @@ TEST(SrqMembers, DatagramNamesItsSenderWellEnoughToReply) {
 
 TEST(SrqMembers, SendAndReadThroughTheExtendedInterface) {
   Rig rig;
+  // Zeroed parameters of rdma_cm would allow no RDMA read.
   const Link link = rig.link_to(
-      {.srq = rig.srq.get(), .send_ops = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_READ});
+      {.srq = rig.srq.get(), .send_ops = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_READ},
+      LinkSpec{});
   ibv_qp_ex* qp = ibv_qp_to_qp_ex(link.member.get());
   ASSERT_NE(qp, nullptr);
   const Entry remote = rig.outbox.take(300);
@@ -276,7 +278,7 @@ TEST(SrqEntries, AreCheckedOnlyAsFarAsTheyAreWritten) {
 TEST(SrqEntries, PostedLateServeAWaitingReliableSender) {
   for (const size_t members : {1, 3}) {
     Rig rig;
-    const auto links = rig.links(members);
+    const auto links = rig.links(members, IBV_QPT_RC, kPatientSender);
     rig.exchange(links[0]);
     std::vector<Message> messages(5);
     for (Message& message : messages) message = rig.start_send(links[0], 100);

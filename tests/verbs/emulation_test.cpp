@@ -120,7 +120,7 @@ TEST(EmulationDepth, FullBudgetCapsPeersThatGiveUp) {
   const Link first = rig.link(IBV_QPT_RC, LinkSpec{.rnr_retry = 3});
   EXPECT_FALSE(log.mentions("rnr_retry"));
   const Link second = rig.link(IBV_QPT_RC, LinkSpec{.rnr_retry = 3});
-  EXPECT_TRUE(log.mentions("finite rnr_retry"));
+  EXPECT_TRUE(log.mentions("has few retries"));
   rig.receive(entries[0], rig.send(second, 1000));
 }
 

@@ -254,7 +254,7 @@ TEST(SrqArming, EachCqOfAChannelWakesForItsOwnMembers) {
 
 TEST(SrqArming, WakesForAMessageThatWaitedForItsEntry) {
   Rig rig;
-  const auto links = rig.links(2);
+  const auto links = rig.links(2, IBV_QPT_RC, kPatientSender);
   rig.exchange(links[0]);
   arm(rig.cq.get());
   const Message message = rig.start_send(links[0], 64);

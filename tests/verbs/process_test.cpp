@@ -86,7 +86,7 @@ class Crowd {
   static constexpr int kWindow = 40;
   Rig rig_;
   const std::vector<Entry> entries_ = rig_.post_many(32, kLength);
-  const std::vector<Link> links_ = rig_.links(kThreads);
+  const std::vector<Link> links_ = rig_.links(kThreads, IBV_QPT_RC, kPatientSender);
   std::array<std::atomic<int>, size_t{kThreads} * kEach> deliveries_{};
   std::atomic<size_t> received_ = 0;
   std::atomic<int> in_flight_ = 0;

@@ -17,6 +17,9 @@ constexpr size_t kMiB = size_t{kKiB} * kKiB;
 // How long a test watches for something that must not happen.
 constexpr int kQuietMs = 60;
 
+// For tests that let the SRQ run empty, which fails any other sender on a device's own SRQ too.
+constexpr LinkSpec kPatientSender{};
+
 // True in the run that checks these tests' expectations against Soft-RoCE's own SRQ.
 bool testing_native_srq();
 

@@ -37,7 +37,9 @@ check srq-senders-cm-native natively with_senders cm srq_tests 'Srq*'
 check srq-senders-cm no_srq with_senders cm srq_tests 'Srq*'
 check srq-senders-finite-native natively with_senders finite srq_tests 'Srq*'
 check srq-senders-finite no_srq with_senders finite srq_tests 'Srq*'
-check srq-without-root no_srq srq_tests 'Srq*:Connected*:Untuned.Sixteen*:Untuned.*RdmaCm*' as_user
+# Senders with no retry of either kind need full depth, and for several that is more than 8 MiB.
+check srq-without-root no_srq srq_tests \
+  'Srq*:Connected*:Untuned.Sixteen*:Untuned.*RdmaCm*-Connected.BurstAsDeep*' as_user
 check srq-pinned-memory no_srq srq_tests 'Pinned*'
 check srq-iwarp on_iwarp no_srq srq_tests 'Connected*:Iwarp*'
 TIME_LIMIT=$(full_or_short 900 300) check srq-differential differential

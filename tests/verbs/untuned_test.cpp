@@ -22,6 +22,11 @@ double max_gap_ms() {
   return text != nullptr ? std::strtod(text, nullptr) : 600;
 }
 
+struct Retries {
+  uint8_t transport = 0;
+  uint8_t rnr = 0;
+};
+
 class Untuned : public testing::Test {
  protected:
   // Keeps a rig's SRQ full, and sends bursts that it has room for.
@@ -70,12 +75,13 @@ class Untuned : public testing::Test {
     EXPECT_LT(longest_gap_ * 1e3, max_gap_ms());
   }
 
-  void bursts_through_cm(size_t connections, uint8_t rnr_retry_count, bool member_calls) {
+  void bursts_through_cm(size_t connections, Retries retries, bool member_calls) {
     Switchboard switchboard;
     Rig rig({.depth = 511, .memory = 3 * kMiB, .context = switchboard.context()});
     Traffic traffic(*this, rig, 511, 4 * kKiB);
     rdma_conn_param parameters{};
-    parameters.rnr_retry_count = rnr_retry_count;
+    parameters.retry_count = retries.transport;
+    parameters.rnr_retry_count = retries.rnr;
     std::vector<Link> links(connections);
     for (Link& link : links) link = rig.link_through(switchboard, parameters, member_calls);
     for (size_t i = 0; i < 16; ++i) traffic.burst(links[i % connections], 100);
@@ -108,14 +114,21 @@ class Untuned : public testing::Test {
   double longest_gap_ = 0;
 };
 
-TEST_F(Untuned, BurstsMoveAmongConnectionsOfRdmaCm) { bursts_through_cm(8, 7, false); }
-
-TEST_F(Untuned, RetryCountOfRdmaCmIsLeftZero) {
-  bursts_through_cm(8, 0, false);
-  bursts_through_cm(8, 0, true);
+TEST_F(Untuned, BurstsMoveAmongConnectionsOfRdmaCm) {
+  bursts_through_cm(8, {.transport = 7, .rnr = 7}, false);
 }
 
-TEST_F(Untuned, RetryCountIsLeftZeroOnOneConnection) { bursts_through_cm(1, 0, false); }
+TEST_F(Untuned, RetryCountOfRdmaCmIsLeftZero) {
+  bursts_through_cm(8, {.transport = 7}, false);
+  bursts_through_cm(8, {.transport = 7}, true);
+}
+
+TEST_F(Untuned, AllParametersAreLeftZero) {
+  bursts_through_cm(8, {}, false);
+  bursts_through_cm(8, {}, true);
+}
+
+TEST_F(Untuned, OneConnectionOfRdmaCmLeavesAllParametersZero) { bursts_through_cm(1, {}, false); }
 
 TEST_F(Untuned, SendersConnectedByHandNeverRetry) {
   Rig rig({.depth = 511, .memory = 3 * kMiB});
@@ -129,9 +142,22 @@ TEST_F(Untuned, HundredsOfConnectionsShareLongEntries) {
   Rig rig({.depth = 127, .memory = 17 * kMiB, .context = switchboard.context()});
   Traffic traffic(*this, rig, 127, 128 * kKiB);
   std::vector<Link> links(300);
-  for (Link& link : links) link = rig.link_through(switchboard);
+  // With no transport retry either, a sender on Soft-RoCE needs full depth, which is 4.7 GiB here.
+  rdma_conn_param parameters{};
+  parameters.retry_count = 1;
+  for (Link& link : links) link = rig.link_through(switchboard, parameters);
   for (size_t i = 0; i < 20; ++i) traffic.burst(links[299 - i * 15], 32);
   traffic.burst(links.back(), 2, 128 * kKiB);
+}
+
+// Rationing would leave the later connections less than one burst.
+TEST_F(Untuned, SendersWithNoRetryOfEitherKindShareLongEntries) {
+  Switchboard switchboard;
+  Rig rig({.depth = 63, .memory = 5 * kMiB, .context = switchboard.context()});
+  Traffic traffic(*this, rig, 63, 64 * kKiB);
+  std::vector<Link> links(48);
+  for (Link& link : links) link = rig.link_through(switchboard);
+  for (size_t i = 0; i < 8; ++i) traffic.burst(links[47 - i * 6], 60);
 }
 
 TEST_F(Untuned, ProgramReadsBackItsOwnRnrTimer) {

@@ -25,6 +25,8 @@ from experiments import (
     LOSS,
     SIZES,
     SMALL,
+    STOCKS,
+    UNCONFINED,
     Cell,
     Effort,
     cells_of,
@@ -36,10 +38,12 @@ from targets import TARGETS, Count, Locks, Target
 SOURCE = Path(__file__).resolve().parents[3]
 MANUAL = SOURCE / "docs/performance.md"
 EXTRA_ROWS = {
-    **{each.name: cells_of(each) for each in (*SIZES, *CROWDS, BUSY, LOSS)},
+    **{each.name: cells_of(each) for each in (*SIZES, *CROWDS, BUSY, UNCONFINED, *STOCKS, LOSS)},
     "footprint": cells_of(*FOOTPRINTS),
     # Every kind of link once, for the test of the benchmark itself.
-    "smoke": [cell for cell in cells_of(SMALL) if cell.number == 64] + cells_of(FOOTPRINTS[0])[:2],
+    "smoke": [cell for cell in cells_of(SMALL) if cell.number == 64]
+    + cells_of(FOOTPRINTS[0])[:2]
+    + cells_of(STOCKS[0])[-1:],
 }
 
 

@@ -15,6 +15,9 @@ PEER_COUNTS = (1, 4, 16, 64, 80)
 FOOTPRINT_LINKS = ("rc", "native", "staged", "rd", "xrc", "rxm")
 FOOTPRINT_BUFFER = 2 * KIB
 SET_UP_SECONDS = 240
+# Masks of the CPUs that Soft-RoCE's kernel threads may use.
+SENDERS_CPU, RECEIVERS_CPU, ANY_CPU = 1, 2, 3
+STOCK_SCRIPT = Path(__file__).resolve().parents[1] / "stock_send_bw.sh"
 
 # Soft-RoCE needs these with or without the plugin: UCX's UD hangs, and rxm's CQ is too large.
 PEER_SETTINGS = {
@@ -37,7 +40,8 @@ class Experiment:
     receives: int = 256
     connections: int = 1
     lossy: bool = False
-    busy_receiver: bool = False
+    kernel_cpus: int = SENDERS_CPU
+    stock: bool = False  # Measured by ib_send_bw.
 
     @property
     def is_timed(self) -> bool:
@@ -46,7 +50,7 @@ class Experiment:
     @property
     def needs_guest(self) -> bool:
         """An adapter bypasses the kernel: netem cannot drop its packets, and it takes no CPU."""
-        return self.lossy or self.busy_receiver
+        return self.lossy or self.stock or self.kernel_cpus != SENDERS_CPU
 
 
 class Cell(NamedTuple):
@@ -73,12 +77,13 @@ CROWDS = tuple(
     )
     for n in (16, 256, 1024)
 )
-BUSY = Experiment(
-    "busy-receiver",
-    (*SRQS, "full"),
-    (("rate", 64), ("hot", 64)),
-    connections=256,
-    busy_receiver=True,
+BUSY, UNCONFINED = (
+    Experiment(name, SRQS, (("rate", 64), ("hot", 64)), connections=256, kernel_cpus=cpus)
+    for name, cpus in (("busy-receiver", RECEIVERS_CPU), ("unconfined", ANY_CPU))
+)
+STOCKS = tuple(
+    Experiment(name, SRQS, (("rate", 64),), connections=16, kernel_cpus=cpus, stock=True)
+    for name, cpus in (("stock", SENDERS_CPU), ("stock-unconfined", ANY_CPU))
 )
 LOSS = Experiment("loss", OTHERS, (("delay", 64), ("rate", 64)), lossy=True)
 FOOTPRINTS = tuple(
@@ -91,7 +96,7 @@ FOOTPRINTS = tuple(
     )
     for link in FOOTPRINT_LINKS
 )
-EXPERIMENTS = (*SIZES, *CROWDS, BUSY, LOSS, *FOOTPRINTS)
+EXPERIMENTS = (*SIZES, *CROWDS, BUSY, UNCONFINED, *STOCKS, LOSS, *FOOTPRINTS)
 
 
 def cells_of(*experiments: Experiment) -> list[Cell]:
@@ -112,6 +117,11 @@ class Effort:
 
 def command(program: Path, experiment: Experiment, cells: set[Cell], effort: Effort) -> list[str]:
     chosen = [cell for cell in cells_of(experiment) if cell in cells]
+    if experiment.stock:
+        # A round is one whole run of the program, and such runs vary more than slices do.
+        rounds = effort.runs * max(effort.case_ms // 1000, 1)
+        shape = (rounds, chosen[0].number, experiment.connections)
+        return [str(STOCK_SCRIPT), *map(str, shape), *(cell.link for cell in chosen)]
     links = dict.fromkeys(f"--link={cell.link}" for cell in chosen)
     works = dict.fromkeys(f"--{cell.work}={cell.number}" for cell in chosen)
     total_ms = effort.case_ms * len(links) * len(works)
@@ -149,9 +159,7 @@ def script(
         words = shlex.join(command(program, experiment, wanted, effort))
         run = [f'env {settings} {words} >"$OUT/{name}.csv" 2>"$OUT/{name}.log"']
         if in_guest:
-            # Soft-RoCE's kernel workers share the sender's CPU, or else the receiver's.
-            mask = 2 if experiment.busy_receiver else 1
-            run.insert(0, f"echo {mask} >/sys/devices/virtual/workqueue/cpumask")
+            run.insert(0, f"echo {experiment.kernel_cpus} >/sys/devices/virtual/workqueue/cpumask")
         if experiment.lossy:
             run = ["impair_link loss 1%", *run, 'dropped_packets >"$OUT/dropped"', "restore_link"]
         lines += [f'echo "[$SECONDS s] {name}"', *run, f'head "$OUT/{name}.log"']

@@ -12,6 +12,8 @@ from experiments import (
     PEER_COUNTS,
     PEERS,
     SIZES,
+    STOCKS,
+    UNCONFINED,
     Cell,
     Experiment,
 )
@@ -43,6 +45,8 @@ def ratios(
         case = f"{WORK_NAMES[cell.work]}, {size_name(cell.number)}"
         if cell.experiment.connections > 1:
             case += f" × {cell.experiment.connections:,}"
+        if cell.experiment in (BUSY, UNCONFINED, *STOCKS):
+            case = f"{cell.experiment.name}: {case}"
         unit = " µs" if cell.work in ("latency", "delay") else "/s"
         figures = (str(results.ratio(cell.on(link), baseline) or "") for link in links)
         rows.append([case, number(base.value) + unit, *figures])
@@ -89,7 +93,7 @@ def sections(results: Results, targets: Iterable[Target]) -> dict[str, str]:
             ([f"`{row}`", f"{count:.0f}"] for row, count in results.instructions.items()),
         ),
         "srq": ratios(results, SIZES + CROWDS, "native", ["native/control", "staged", "lent"]),
-        "busy": ratios(results, [BUSY], "native", ["native/control", "staged", "full"]),
+        "busy": ratios(results, [BUSY, UNCONFINED, *STOCKS], "native", ["native/control", "staged"]),
         "transports": ratios(results, SIZES, "rc", [*others, "ud", *PEERS]),
         "loss": ratios(results, [LOSS], "rc", [*others, *PEERS]),
         "footprint": footprints(results),

@@ -2,7 +2,20 @@
 
 from dataclasses import dataclass
 
-from experiments import BUSY, CROWDS, KIB, LARGE, MIB, PEERS, SIZES, SMALL, Cell, cells_of
+from experiments import (
+    BUSY,
+    CROWDS,
+    KIB,
+    LARGE,
+    MIB,
+    PEERS,
+    SIZES,
+    SMALL,
+    STOCKS,
+    UNCONFINED,
+    Cell,
+    cells_of,
+)
 from results import Results, number
 
 NOT_MEASURED = ("", "", "not measured")
@@ -140,6 +153,8 @@ def srq_cells(work: str) -> list[Cell]:
 
 HOT = [Cell(crowd, "hot", 64, "staged") for crowd in CROWDS if crowd.connections == 256]
 HOT_AND_BUSY = [Cell(BUSY, "hot", 64, "staged")]
+HOT_AND_FREE = [Cell(UNCONFINED, "hot", 64, "staged")]
+STOCK, STOCK_FREE = ([Cell(each, "rate", 64, "staged")] for each in STOCKS)
 RD_LATENCY = pick("latency", "rd", cells_of(SMALL))
 RD_RATE = [Cell(SMALL, "rate", 64, "rd")]
 RD_BANDWIDTH = [Cell(LARGE, "rate", MIB, "rd")]
@@ -155,6 +170,9 @@ TARGETS = (
     Ratio("srq-latency", "SRQ ÷ native: latency", srq_cells("latency"), ("native",), 1.05),
     Ratio("srq-hot", "SRQ ÷ native: rate, one hot sender among 256", HOT, ("native",), 0.90),
     Ratio("srq-hot-busy", "The same, with a busy receiver", HOT_AND_BUSY, ("native",), 0.90),
+    Ratio("srq-hot-free", "The same, threads unconfined", HOT_AND_FREE, ("native",), 0.90),
+    Ratio("srq-stock", "SRQ ÷ native: `ib_send_bw -s 64 -q 16`", STOCK, ("native",), 0.95),
+    Ratio("srq-stock-free", "The same, threads unconfined", STOCK_FREE, ("native",), 0.95),
     Count("rd-instructions", "RD: instructions per message, both ends", "rd.single", 400),
     Ratio("rd-latency", "RD ÷ RC: latency, up to 4 KiB", RD_LATENCY, ("rc",), 1.10),
     Ratio("rd-rate", "RD ÷ RC: rate at 64 B", RD_RATE, ("rc",), 3),
