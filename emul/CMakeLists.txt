@@ -3,11 +3,16 @@ add_library(verbshim_log STATIC log.cpp)
 add_library(verbshim_emul STATIC
   address.cpp
   async_events.cpp
+  capabilities.cpp
   cm.cpp
   completion_queue.cpp
   cq_notifier.cpp
   device.cpp
   engine.cpp
+  gaps/backing_cq.cpp
+  gaps/growable_cq.cpp
+  gaps/inline_sender.cpp
+  gaps/plain_qp.cpp
   lock.cpp
   loopback.cpp
   pool/accepting.cpp

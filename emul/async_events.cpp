@@ -123,32 +123,39 @@ ssize_t AsyncEvents::read(ib_uverbs_async_event_desc& event) {
 
 bool AsyncEvents::last_was_real() { return last_event_was_real; }
 
-void AsyncEvents::disguise(ibv_qp* real, ibv_qp* proxy) {
+void AsyncEvents::disguise(const void* real, void* proxy) {
   const Guard guard(lock_);
   reported_.try_emplace(proxy, 0);
   proxies_[real] = proxy;
 }
 
-void AsyncEvents::drop_disguise(const ibv_qp* real, const ibv_qp* proxy) {
+void AsyncEvents::drop_disguise(const void* real, const void* proxy) {
   const Guard guard(lock_);
-  // The address of a destroyed queue pair may be another's by now.
+  // The address of a destroyed object may be another's by now.
   const auto found = proxies_.find(real);
   if (found != proxies_.end() && found->second == proxy) proxies_.erase(found);
 }
 
-ibv_qp* AsyncEvents::translate(ibv_async_event& event) {
-  if (!concerns_qp(event.event_type)) return nullptr;
-  ibv_qp* proxy = nullptr;
+template <typename Object>
+bool AsyncEvents::translate(ibv_async_event& event, Object*& element, const void* context_field) {
+  void* proxy = nullptr;
   {
     const Guard guard(lock_);
-    const auto found = proxies_.find(event.element.qp);
-    if (found == proxies_.end() || event.element.qp->qp_context != found->second) return nullptr;
+    const auto found = proxies_.find(element);
+    if (found == proxies_.end() || context_field != found->second) return false;
     proxy = found->second;
-    ++reported_.find(proxy)->second;
+    if (const auto count = reported_.find(proxy); count != reported_.end()) ++count->second;
   }
   ibv_ack_async_event(&event);
-  event.element.qp = proxy;
-  return proxy;
+  element = static_cast<Object*>(proxy);
+  return true;
+}
+
+bool AsyncEvents::translate(ibv_async_event& event) {
+  auto& element = event.element;
+  if (concerns_qp(event.event_type)) return translate(event, element.qp, element.qp->qp_context);
+  return event.event_type == IBV_EVENT_CQ_ERR &&
+         translate(event, element.cq, element.cq->cq_context);
 }
 
 void AsyncEvents::retire(const void* element, pthread_mutex_t& mutex, pthread_cond_t& changed,

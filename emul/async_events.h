@@ -37,11 +37,12 @@ class AsyncEvents {
   // Whether the event that this thread read last came from the kernel.
   static bool last_was_real();
 
-  // From now on the events of `real` are shown as those of `proxy`.
-  void disguise(ibv_qp* real, ibv_qp* proxy);
-  void drop_disguise(const ibv_qp* real, const ibv_qp* proxy);
-  // Returns the proxy if the event was rewritten, and so acknowledged to the device.
-  ibv_qp* translate(ibv_async_event& event);
+  // From now on the events of `real`, a queue pair or CQ with `proxy` as its context field, are
+  // shown as those of `proxy`.
+  void disguise(const void* real, void* proxy);
+  void drop_disguise(const void* real, const void* proxy);
+  // Returns whether the event was rewritten, and so acknowledged to the device.
+  bool translate(ibv_async_event& event);
 
   // Drops an object's unread events and waits until those that were read are acknowledged.
   void retire(ibv_qp& qp);
@@ -52,6 +53,8 @@ class AsyncEvents {
 
  private:
   bool take_own(ib_uverbs_async_event_desc& event);
+  template <typename Object>
+  bool translate(ibv_async_event& event, Object*& element, const void* context_field);
   bool swallow(const ib_uverbs_async_event_desc& event);
   void retire(const void* element, pthread_mutex_t& mutex, pthread_cond_t& changed,
               uint32_t& acknowledged);
@@ -66,7 +69,7 @@ class AsyncEvents {
   Descriptor unread_;
   std::deque<ib_uverbs_async_event_desc> queue_;
   std::unordered_map<const void*, uint32_t> reported_;
-  std::unordered_map<const ibv_qp*, ibv_qp*> proxies_;
+  std::unordered_map<const void*, void*> proxies_;
 };
 
 }  // namespace verbshim

@@ -6,11 +6,12 @@
 
 namespace verbshim {
 
-CompletionQueue::CompletionQueue(Host& host, ibv_cq* cq)
+CompletionQueue::CompletionQueue(Host& host, ibv_cq* cq, ibv_cq& shown)
     : vendor_poll_(host.device.ops.poll_cq),
       cq_(cq),
       host_(host),
-      notifier_(host.device, cq),
+      shown_(shown),
+      notifier_(host, cq),
       ring_(cq->cqe + 1) {
   // The program may have armed the CQ before the plugin looked. Notifying an unarmed one is
   // harmless.
@@ -132,10 +133,12 @@ int CompletionQueue::harvest_from(Gate& gate, int work, int count, ibv_wc* wc) {
 }
 
 int CompletionQueue::poll_vendor(int count, ibv_wc* wc) {
+  GrowableCq* const parts = growable();
   int kept = 0;
   for (;;) {
     const int asked = count - kept;
-    const int found = vendor_poll_(cq_, asked, wc + kept);
+    const int found =
+        parts != nullptr ? parts->poll(asked, wc + kept) : vendor_poll_(cq_, asked, wc + kept);
     if (found <= 0) return kept != 0 ? kept : found;
     kept += sift(found, wc + kept);
     if (found < asked || kept == count) return kept;
@@ -156,15 +159,13 @@ int CompletionQueue::poll_emulated(int count, ibv_wc* wc) {
 
 int CompletionQueue::take_queued(int count, ibv_wc* wc) {
   if (count <= 0 || !has(kQueued)) return 0;
+  // A notification uses the entry that the program has reckoned for its emulated completion, so it
+  // must have left the vendor's CQ before the program can count that entry as free.
+  const int real = vendor_goes_first() ? std::max(0, poll_vendor(count, wc)) : 0;
   const Guard guard(lock_);
-  const size_t taken = std::min<size_t>(count, queued_);
-  for (size_t i = 0; i < taken; ++i) {
-    wc[i] = ring_[head_];
-    if (++head_ == ring_.size()) head_ = 0;
-  }
-  queued_ -= taken;
-  if (queued_ == 0) set(kQueued, false);
-  return static_cast<int>(taken);
+  const int taken = ring_.take(count - real, wc + real);
+  if (ring_.empty()) set(kQueued, false);
+  return real + taken;
 }
 
 int CompletionQueue::sift(int count, ibv_wc* wc) {
@@ -188,13 +189,12 @@ bool CompletionQueue::inspect(const ibv_wc& wc) {
 
 void CompletionQueue::push(const ibv_wc& wc, Solicited solicited) {
   const Guard guard(lock_);
-  if (queued_ == ring_.size()) [[unlikely]] {
-    if (!std::exchange(overrun_, true)) host_.events->raise(IBV_EVENT_CQ_ERR, cq_);
+  if (ring_.full()) [[unlikely]] {
+    if (!std::exchange(overrun_, true)) host_.events->raise(IBV_EVENT_CQ_ERR, &shown_);
     return;
   }
-  const size_t tail = head_ + queued_;
-  ring_[tail < ring_.size() ? tail : tail - ring_.size()] = wc;
-  if (queued_++ == 0) set(kQueued, true);
+  if (ring_.empty()) set(kQueued, true);
+  ring_.push(wc);
   if (arming_ == Arming::none) return;
   if (arming_ == Arming::all || solicited == Solicited::yes || wc.status != IBV_WC_SUCCESS) {
     notify();
@@ -211,14 +211,19 @@ void CompletionQueue::announce_unsure() {
   if (unsure_) notify();
 }
 
+int CompletionQueue::arm_vendor(bool solicited_only) {
+  if (GrowableCq* parts = growable()) return parts->arm(solicited_only);
+  return host_.device.ops.req_notify_cq(cq_, solicited_only ? 1 : 0);
+}
+
 int CompletionQueue::arm(bool solicited_only) {
-  if (cq_->channel == nullptr) return host_.device.ops.req_notify_cq(cq_, solicited_only ? 1 : 0);
+  if (cq_->channel == nullptr) return arm_vendor(solicited_only);
   // What has arrived by now raises no event, as on hardware.
   for_each_engine([](Gate& gate) { gate.engine->catch_up(); });
   await_notifications();
   {
     const Guard guard(lock_);
-    if (const int error = host_.device.ops.req_notify_cq(cq_, solicited_only ? 1 : 0)) return error;
+    if (const int error = arm_vendor(solicited_only)) return error;
     // An arming for any completion outranks this one until an event has used it up.
     const bool spent = fired_.exchange(false, std::memory_order_relaxed) || arming_assumed_;
     arming_ =
@@ -245,7 +250,7 @@ void CompletionQueue::await_notifications() {
     const Guard guard(lock_);
     if (fired_.load(std::memory_order_relaxed) && !notified_late_) return;
   }
-  notifier_.await_delivery();
+  notifier_.cancel_or_await();
 }
 
 // The vendor's CQ decides whether an event follows, so notifying once too often does no harm.
@@ -257,14 +262,28 @@ void CompletionQueue::notify() {
   set(kArmed, false);
 }
 
-int CompletionQueue::resize(int entries) {
+void CompletionQueue::resize(int entries) {
   const Guard guard(lock_);
-  if (entries < 0 || static_cast<size_t>(entries) < queued_) return EINVAL;
-  if (const int error = host_.device.ops.resize_cq(cq_, entries)) return error;
-  std::rotate(ring_.begin(), ring_.begin() + static_cast<ptrdiff_t>(head_), ring_.end());
-  head_ = 0;
-  ring_.resize(std::max<size_t>(queued_, cq_->cqe + 1));
-  return 0;
+  if (entries < 0 || static_cast<size_t>(entries) < ring_.size()) fail(EINVAL);
+  if (GrowableCq* parts = growable()) {
+    parts->resize(entries, ring_.size());
+  } else {
+    check(host_.device.ops.resize_cq(cq_, entries));
+    shown_.cqe = cq_->cqe;
+  }
+  ring_.set_capacity(shown_.cqe + 1);
+}
+
+GrowableCq& CompletionQueue::make_growable(int vector) {
+  if (growable_owner_) return *growable_owner_;
+  auto parts = std::make_unique<GrowableCq>(host_, cq_, shown_, vector);
+  ibv_cq* notified = cq_->channel != nullptr ? parts->claim(CqNotifier::kMaxLateEntries) : nullptr;
+  growable_owner_ = std::move(parts);
+  growable_.store(growable_owner_.get(), std::memory_order_release);
+  set(kGrowable, true);
+  // From now on the first CQ's queue pairs may use all of it.
+  if (notified != nullptr) notifier_.move_to(notified);
+  return *growable_owner_;
 }
 
 }  // namespace verbshim

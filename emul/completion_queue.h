@@ -2,9 +2,10 @@
 
 #include <atomic>
 #include <memory>
-#include <vector>
 
+#include "emul/completion_ring.h"
 #include "emul/cq_notifier.h"
+#include "emul/gaps/growable_cq.h"
 #include "emul/host.h"
 
 namespace verbshim {
@@ -33,13 +34,8 @@ inline ibv_wc failed_completion(uint64_t wr_id, ibv_wc_status status, uint32_t q
 // The software queue beside one of the program's CQs, which itself stays the vendor's.
 class CompletionQueue {
  public:
-  // The notifier's completions need room in the vendor's CQ from its creation.
-  static int with_spare(const Device& device, int entries) {
-    constexpr int kSpare = 4;
-    return entries > 0 && entries <= device.limits().max_cqe - kSpare ? entries + kSpare : entries;
-  }
-
-  CompletionQueue(Host& host, ibv_cq* cq);
+  // `shown` is the CQ as the program knows it: `cq` itself, or a proxy.
+  CompletionQueue(Host& host, ibv_cq* cq, ibv_cq& shown);
   ~CompletionQueue();
   CompletionQueue(const CompletionQueue&) = delete;
   CompletionQueue& operator=(const CompletionQueue&) = delete;
@@ -52,13 +48,27 @@ class CompletionQueue {
   [[gnu::always_inline]] inline int poll(ibv_cq* cq, int count, ibv_wc* wc);
   // Only the software side, for pollers that read the vendor's side themselves.
   int poll_emulated(int count, ibv_wc* wc);
+  int poll_vendor(int count, ibv_wc* wc);
+  // Returns whether the vendor's side must be polled before the software side, to make room there.
+  bool vendor_goes_first() {
+    return tight_.load(std::memory_order_relaxed) && notifier_.await_delivery();
+  }
   // Looks at a completion of the vendor's. Returns false for one that the program must not see.
   bool inspect(const ibv_wc& wc);
   int arm(bool solicited_only);
   void note_event() { fired_.store(true, std::memory_order_relaxed); }
-  int resize(int entries);
+  // By the device, or in software once the CQ is growable. Throws.
+  void resize(int entries);
   [[nodiscard]] bool in_use();
   CqNotifier& notifier() { return notifier_; }
+
+  // For the owner of the CQ, which lets one thread at a time call these and resize().
+
+  // Null until make_growable().
+  [[nodiscard]] GrowableCq* growable() const { return growable_.load(std::memory_order_acquire); }
+  GrowableCq& make_growable(int vector);
+  // Whether real queue pairs could fill the vendor's CQ and leave no room for a notification.
+  void set_tight(bool tight) { tight_.store(tight, std::memory_order_relaxed); }
 
   // For engines, under their lock.
 
@@ -93,6 +103,7 @@ class CompletionQueue {
     kArmed = 1 << 1,
     kOwed = 1 << 2,        // The vendor's side filled the last poll, so the other goes first.
     kNotOneGate = 1 << 3,  // The CQ is attached to no engine, or to several.
+    kGrowable = 1 << 4,
     kFlags = alignof(Gate) - 1,
   };
 
@@ -106,7 +117,7 @@ class CompletionQueue {
   template <typename Visit>
   void for_each_engine(Visit visit);
   int poll_generally(int count, ibv_wc* wc);
-  int poll_vendor(int count, ibv_wc* wc);
+  int arm_vendor(bool solicited_only);
   int after_vendor(int found, int count, ibv_wc* wc);
   int take_queued(int count, ibv_wc* wc);
   int sift(int count, ibv_wc* wc);
@@ -123,14 +134,16 @@ class CompletionQueue {
   int (*const vendor_poll_)(ibv_cq*, int, ibv_wc*);
   ibv_cq* const cq_;
   Host& host_;
+  ibv_cq& shown_;
   std::atomic<bool> fired_{false};
+  std::atomic<bool> tight_{false};
+  std::unique_ptr<GrowableCq> growable_owner_;  // Before the notifier, which may use an extension.
+  std::atomic<GrowableCq*> growable_{nullptr};
   CqNotifier notifier_;
 
   Lock lock_;  // Guards everything below. Taken after an engine's lock.
   Source sources_;
-  std::vector<ibv_wc> ring_;
-  size_t head_ = 0;
-  size_t queued_ = 0;
+  CompletionRing ring_;
   bool overrun_ = false;
   std::atomic<Arming> arming_{Arming::none};  // Also read without the lock.
   bool arming_assumed_ = false;

@@ -27,14 +27,15 @@ struct CqNotifier::Connection {
   Loopback loopback;
 };
 
-CqNotifier::CqNotifier(const Device& device, ibv_cq* cq) : device_(device), cq_(cq) {}
+CqNotifier::CqNotifier(Host& host, ibv_cq* cq)
+    : host_(host), device_(host.device), has_channel_(cq->channel != nullptr), cq_(cq) {}
 
 CqNotifier::~CqNotifier() {
   if (reactor_ != nullptr) reactor_->remove(*this);
 }
 
 void CqNotifier::acquire() {
-  if (cq_->channel == nullptr) return;
+  if (!has_channel_) return;
   const Guard setup(setup_);
   connect();
   if (users_ == 0) {
@@ -48,7 +49,7 @@ void CqNotifier::acquire() {
 }
 
 void CqNotifier::release() {
-  if (cq_->channel == nullptr) return;
+  if (!has_channel_) return;
   const Guard setup(setup_);
   if (--users_ != 0) return;
   std::unique_lock guard(lock_);
@@ -62,9 +63,19 @@ void CqNotifier::disconnect() {
   std::unique_lock guard(lock_);
   const std::unique_ptr<Connection> old = std::move(connection_);
   guard.unlock();
+  flushed_.reset();
+}
+
+void CqNotifier::move_to(ibv_cq* cq) {
+  await_delivery();
+  const Guard connecting(connecting_);
+  cq_ = cq;
+  const Guard guard(lock_);
+  broken_ = true;
 }
 
 void CqNotifier::connect() try {
+  if (!host_.capabilities.loops_back()) return;
   const Guard connecting(connecting_);
   const Guard guard(lock_);
   if (connection_ && !broken_) return;
@@ -98,13 +109,9 @@ bool CqNotifier::send() {
   if (!reap()) return false;
   ++in_flight_;
   ++unpolled_;
-  ibv_send_wr message{};
-  message.opcode = IBV_WR_SEND;
-  message.send_flags = IBV_SEND_SIGNALED | IBV_SEND_SOLICITED;
-  ibv_send_wr* refused = nullptr;
   const Loopback& loopback = connection_->loopback;
   broken_ = post_empty_receive(device_, loopback.receiver(), wr_id()) != 0 ||
-            device_.ops.post_send(loopback.sender(), &message, &refused) != 0;
+            post_empty_send(device_, loopback.sender()) != 0;
   return !broken_;
 }
 
@@ -116,15 +123,29 @@ void CqNotifier::notify(bool awaited) {
   if (owed_ && reactor_ != nullptr) reactor_->wake(*this);
 }
 
+// Called under the lock, which it lets go.
+bool CqNotifier::flush() try {
+  ++unpolled_;
+  const Unlocked unlocked(lock_);
+  const Guard connecting(connecting_);
+  // The last one's event has been raised, or the program would not have armed the CQ again.
+  flushed_.reset();
+  if (!flush_pd_) flush_pd_ = device_.alloc_pd();
+  flushed_ = flush_a_receive(device_, flush_pd_.get(), cq_, wr_id());
+  return true;
+} catch (const std::exception&) {
+  return false;
+}
+
 Time CqNotifier::on_wake(Time now) {
   connect();
   const Guard guard(lock_);
-  owed_ = owed_ && !send();
-  if (!owed_) return kNever;
+  if (!std::exchange(owed_, false) || send() || flush()) return kNever;
+  owed_ = true;
   if (awaited_ && !std::exchange(warned_, true)) {
     log(LogLevel::error,
-        "%s: cannot raise a completion event: the device does not connect to itself. It needs an "
-        "active port with an address",
+        "%s: cannot raise a completion event: the device neither connects to itself nor flushes a "
+        "new queue pair. It needs an active port with an address",
         device_.name());
     return now + kQuickRetry;
   }
@@ -138,15 +159,23 @@ bool CqNotifier::note_polled() {
   return true;
 }
 
-void CqNotifier::await_delivery() {
+void CqNotifier::cancel_or_await() {
+  {
+    const Guard guard(lock_);
+    owed_ = false;
+  }
+  await_delivery();
+}
+
+bool CqNotifier::await_delivery() {
   const Guard guard(lock_);
-  owed_ = false;
-  if (unpolled_ == 0 || in_flight_ == 0) return;
+  if (unpolled_ == 0 || in_flight_ == 0) return unpolled_ != 0;
   const Time deadline = Clock::now() + kMaxDeliveryTime;
   while (reap() && in_flight_ != 0 && Clock::now() < deadline) {
     const Unlocked unlocked(lock_);
     sched_yield();
   }
+  return unpolled_ != 0;
 }
 
 }  // namespace verbshim

@@ -2,18 +2,21 @@
 
 #include <memory>
 
-#include "emul/device.h"
-#include "emul/lock.h"
+#include "emul/host.h"
 #include "emul/reactor.h"
 
 namespace verbshim {
 
 // Makes a real, solicited completion on one of the program's CQs, by a message over a loopback
 // connection. That is the only way to raise an event on the CQ's channel. If the connection is
-// missing or broken, the background thread makes one, so that the data path never sleeps.
+// missing or broken, the background thread makes one, or else flushes a receive, so that the data
+// path never sleeps.
 class CqNotifier final : private Watcher {
  public:
-  CqNotifier(const Device& device, ibv_cq* cq);
+  // Entries of the CQ that notifications may take after their emulated completions were polled.
+  static constexpr uint32_t kMaxLateEntries = 4;
+
+  CqNotifier(Host& host, ibv_cq* cq);
   ~CqNotifier();
   CqNotifier(const CqNotifier&) = delete;
   CqNotifier& operator=(const CqNotifier&) = delete;
@@ -25,8 +28,12 @@ class CqNotifier final : private Watcher {
   void release();
   // Lets go of the CQ so that it can be destroyed.
   void disconnect();
-  // Waits, briefly, until every notification has made its completion.
-  void await_delivery();
+  // From now on the completions go to `cq`, which has the same channel.
+  void move_to(ibv_cq* cq);
+  // These wait, briefly, until every notification has made its completion. The first drops one that
+  // has not been sent, and the second returns whether any is left to be polled.
+  void cancel_or_await();
+  bool await_delivery();
 
   // These do not.
 
@@ -44,13 +51,19 @@ class CqNotifier final : private Watcher {
   void connect();
   bool send();
   bool reap();
+  bool flush();
 
+  Host& host_;
   const Device& device_;
-  ibv_cq* const cq_;
+  const bool has_channel_;
 
   Lock setup_;  // Guards `users_`, and is held while that starts or ends the watch.
   unsigned users_ = 0;
-  Lock connecting_;  // Held while `connection_` is replaced. Taken after `setup_`.
+  // Held while `connection_` is replaced, and guards the next three fields. Taken after `setup_`.
+  Lock connecting_;
+  ibv_cq* cq_;
+  Owned<ibv_pd> flush_pd_;
+  Owned<ibv_qp> flushed_;
 
   Lock lock_;  // Guards everything below. Taken after the CQ's lock.
   Reactor* reactor_ = nullptr;

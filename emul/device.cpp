@@ -14,14 +14,7 @@
 namespace verbshim {
 namespace {
 
-thread_local bool making_hidden = false;
-
-struct MakingHidden {
-  MakingHidden() { making_hidden = true; }
-  ~MakingHidden() { making_hidden = false; }
-  MakingHidden(const MakingHidden&) = delete;
-  MakingHidden& operator=(const MakingHidden&) = delete;
-};
+struct MakingHidden : ThreadScope<MakingHidden> {};
 
 // A device that refuses a destroy keeps the object until the context closes, so a passing fault
 // is worth one more try.
@@ -61,6 +54,9 @@ void VerbsDeleter::operator()(ibv_pd* pd) const {
 void VerbsDeleter::operator()(ibv_qp* qp) const {
   release("queue pair", [&] { return ops->destroy_qp(qp); });
 }
+void VerbsDeleter::operator()(ibv_srq* srq) const {
+  release("shared receive queue", [&] { return ops->destroy_srq(srq); });
+}
 
 void* Device::hidden_mark() {
   static char mark;
@@ -73,12 +69,13 @@ uint64_t lockable_bytes() {
   return limit.rlim_cur == RLIM_INFINITY ? UINT64_MAX : limit.rlim_cur;
 }
 
-bool Device::making_hidden_object() { return making_hidden; }
+bool Device::making_hidden_object() { return MakingHidden::is_active(); }
 
 void Device::query() { check(ops.query_device_ex(context_, nullptr, &limits_, sizeof(limits()))); }
 
 void Device::fail_to_make(const char* what) const {
   const int error = errno;
+  if (Probing::is_active()) fail(error);
   if (error == ENOMEM || error == EPERM || error == EAGAIN) {
     const uint64_t limit = lockable_bytes();
     log(LogLevel::error,
@@ -92,8 +89,6 @@ void Device::fail_to_make(const char* what) const {
   fail(error);
 }
 
-Owned<ibv_pd> Device::alloc_pd() const { return {check(ibv_alloc_pd(context_)), {&ops}}; }
-
 Owned<ibv_comp_channel> Device::create_channel() const {
   Owned<ibv_comp_channel> channel(check(ibv_create_comp_channel(context_)), {&ops});
   make_non_blocking(channel->fd);
@@ -102,17 +97,33 @@ Owned<ibv_comp_channel> Device::create_channel() const {
 
 // The makers below also fill in the fields that libibverbs sets after the vendor returns.
 
+Owned<ibv_pd> Device::alloc_pd() const {
+  Owned<ibv_pd> pd(check(ops.alloc_pd(context_)), {&ops});
+  pd->context = context_;
+  return pd;
+}
+
+void Device::initialise(ibv_cq& cq, ibv_comp_channel* channel, void* cq_context) const {
+  cq.context = context_;
+  cq.channel = channel;
+  cq.cq_context = cq_context;
+  cq.comp_events_completed = 0;
+  cq.async_events_completed = 0;
+  pthread_mutex_init(&cq.mutex, nullptr);
+  pthread_cond_init(&cq.cond, nullptr);
+}
+
 Owned<ibv_cq> Device::create_cq(int entries, ibv_comp_channel* channel) const {
   const MakingHidden hidden;
   Owned<ibv_cq> cq(ops.create_cq(context_, entries, channel, 0), {&ops});
   if (!cq) fail_to_make("a completion queue");
-  cq->context = context_;
-  cq->channel = channel;
-  cq->cq_context = hidden_mark();
-  cq->comp_events_completed = 0;
-  cq->async_events_completed = 0;
-  pthread_mutex_init(&cq->mutex, nullptr);
-  pthread_cond_init(&cq->cond, nullptr);
+  initialise(*cq, channel, hidden_mark());
+  return cq;
+}
+
+Owned<ibv_cq> Device::create_backing_cq(ibv_cq& shown, int entries, int vector) const {
+  Owned<ibv_cq> cq(check(ops.create_cq(context_, entries, shown.channel, vector)), {&ops});
+  initialise(*cq, shown.channel, &shown);
   return cq;
 }
 
@@ -138,6 +149,7 @@ Owned<ibv_mr> Device::register_memory(ibv_pd* pd, void* address, size_t length) 
 Owned<ibv_qp> Device::create_hidden_qp(ibv_pd* pd, ibv_cq* send_cq, ibv_cq* recv_cq,
                                        ibv_qp_cap& cap) const {
   const MakingHidden hidden;
+  const CreatingQp creating;
   ibv_qp_init_attr attr{};
   attr.qp_context = hidden_mark();
   attr.send_cq = send_cq;
@@ -151,6 +163,7 @@ Owned<ibv_qp> Device::create_hidden_qp(ibv_pd* pd, ibv_cq* send_cq, ibv_cq* recv
 }
 
 Owned<ibv_qp> Device::create_qp(ibv_qp_init_attr_ex& attr) const {
+  const CreatingQp creating;
   // Some vendors have only the plain verb; its attributes are the head of the extended ones.
   ibv_qp* qp = attr.comp_mask == IBV_QP_INIT_ATTR_PD
                    ? ops.create_qp(attr.pd, reinterpret_cast<ibv_qp_init_attr*>(&attr))
@@ -161,6 +174,11 @@ Owned<ibv_qp> Device::create_qp(ibv_qp_init_attr_ex& attr) const {
 void Device::destroy(Owned<ibv_qp>& qp) const {
   if (qp) check(ops.destroy_qp(qp.get()));
   [[maybe_unused]] const ibv_qp* gone = qp.release();
+}
+
+void Device::destroy(Owned<ibv_cq>& cq) const {
+  if (cq) check(ops.destroy_cq(cq.get()));
+  [[maybe_unused]] const ibv_cq* gone = cq.release();
 }
 
 int Device::modify(ibv_qp* qp, ibv_qp_attr attr, int mask) const {

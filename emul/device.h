@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "emul/device_ops.h"
+#include "emul/thread_scope.h"
 
 namespace verbshim {
 
@@ -17,6 +18,7 @@ struct VerbsDeleter {
   void operator()(ibv_mr* mr) const;
   void operator()(ibv_pd* pd) const;
   void operator()(ibv_qp* qp) const;
+  void operator()(ibv_srq* srq) const;
 };
 
 template <typename T>
@@ -44,7 +46,10 @@ class Device {
 
   [[nodiscard]] Owned<ibv_pd> alloc_pd() const;
   [[nodiscard]] Owned<ibv_comp_channel> create_channel() const;
+  // A CQ of the plugin's own, whose events the program never sees.
   [[nodiscard]] Owned<ibv_cq> create_cq(int entries, ibv_comp_channel* channel) const;
+  // A CQ that holds completions of the program's CQ `shown`, and has that as its cq_context.
+  [[nodiscard]] Owned<ibv_cq> create_backing_cq(ibv_cq& shown, int entries, int vector) const;
   [[nodiscard]] Owned<ibv_ah> create_ah(ibv_pd* pd, ibv_ah_attr attr) const;
   [[nodiscard]] Owned<ibv_mr> register_memory(ibv_pd* pd, void* address, size_t length) const;
 
@@ -53,8 +58,9 @@ class Device {
                                                ibv_qp_cap& cap) const;
   // The real queue pair under a proxy.
   [[nodiscard]] Owned<ibv_qp> create_qp(ibv_qp_init_attr_ex& attr) const;
-  // Keeps the queue pair, and throws, if the device refuses.
+  // These keep the object, and throw, if the device refuses.
   void destroy(Owned<ibv_qp>& qp) const;
+  void destroy(Owned<ibv_cq>& cq) const;
 
   // These return an errno.
   int modify(ibv_qp* qp, ibv_qp_attr attr, int mask) const;
@@ -67,8 +73,15 @@ class Device {
   // Whether this thread is now making such an object.
   static bool making_hidden_object();
 
+  // Marks this thread as being inside the vendor's create_qp. ionic's calls the context's
+  // create_qp_ex, and the hook must pass that call on as it is.
+  struct CreatingQp : ThreadScope<CreatingQp> {};
+  // Marks this thread as only trying a verb, so that a failure is not worth a message.
+  struct Probing : ThreadScope<Probing> {};
+
  private:
   [[noreturn]] void fail_to_make(const char* what) const;
+  void initialise(ibv_cq& cq, ibv_comp_channel* channel, void* cq_context) const;
 
   ibv_context* context_;
   ibv_device_attr_ex limits_{};

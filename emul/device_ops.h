@@ -23,6 +23,7 @@ struct MrInitAttr {
 // clang-format off
 #define VERBSHIM_OPS(X)                                                                      \
   X(alloc_null_mr, ibv_mr*, (ibv_pd*))                                                       \
+  X(alloc_pd, ibv_pd*, (ibv_context*))                                                       \
   X(async_event, void, (ibv_context*, ibv_async_event*))                                     \
   X(attach_mcast, int, (ibv_qp*, const ibv_gid*, uint16_t))                                  \
   X(bind_mw, int, (ibv_qp*, ibv_mw*, ibv_mw_bind*))                                          \
@@ -36,6 +37,7 @@ struct MrInitAttr {
   X(create_qp_ex, ibv_qp*, (ibv_context*, ibv_qp_init_attr_ex*))                             \
   X(create_srq, ibv_srq*, (ibv_pd*, ibv_srq_init_attr*))                                     \
   X(create_srq_ex, ibv_srq*, (ibv_context*, ibv_srq_init_attr_ex*))                          \
+  X(create_wq, ibv_wq*, (ibv_context*, ibv_wq_init_attr*))                                   \
   X(dealloc_pd, int, (ibv_pd*))                                                              \
   X(dereg_mr, int, (ibv_mr*))                                                                \
   X(destroy_ah, int, (ibv_ah*))                                                              \
@@ -46,6 +48,7 @@ struct MrInitAttr {
   X(free_context, void, (ibv_context*))                                                      \
   X(get_srq_num, int, (ibv_srq*, uint32_t*))                                                 \
   X(import_mr, ibv_mr*, (ibv_pd*, uint32_t))                                                 \
+  X(modify_cq, int, (ibv_cq*, ibv_modify_cq_attr*))                                          \
   X(modify_qp, int, (ibv_qp*, ibv_qp_attr*, int))                                            \
   X(modify_qp_rate_limit, int, (ibv_qp*, ibv_qp_rate_limit_attr*))                           \
   X(modify_srq, int, (ibv_srq*, ibv_srq_attr*, int))                                         \

@@ -18,6 +18,11 @@ inline int errno_of(int result) {
   return result < 0 ? -result : result;
 }
 
+// How providers and kernels say that they lack a verb.
+inline bool means_unsupported(int error) {
+  return error == EOPNOTSUPP || error == ENOSYS || error == EPROTONOSUPPORT;
+}
+
 inline void check(int result) {
   if (result != 0) fail(errno_of(result));
 }

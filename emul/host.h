@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "emul/async_events.h"
+#include "emul/capabilities.h"
 #include "emul/counters.h"
 #include "emul/device.h"
 #include "emul/gate.h"
@@ -17,6 +18,7 @@ struct Host {
       : device(context, vendor), options(std::move(settings)), counters(store) {}
 
   Device device;
+  Capabilities capabilities{device};
   const Options options;
   CounterStore& counters;
   Gates gates;

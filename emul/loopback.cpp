@@ -37,6 +37,23 @@ int post_empty_receive(const Device& device, ibv_qp* qp, uint64_t wr_id) {
   return device.ops.post_recv(qp, &receive, &bad);
 }
 
+int post_empty_send(const Device& device, ibv_qp* qp) {
+  ibv_send_wr message{};
+  message.opcode = IBV_WR_SEND;
+  message.send_flags = IBV_SEND_SIGNALED | IBV_SEND_SOLICITED;
+  ibv_send_wr* bad = nullptr;
+  return device.ops.post_send(qp, &message, &bad);
+}
+
+Owned<ibv_qp> flush_a_receive(const Device& device, ibv_pd* pd, ibv_cq* cq, uint64_t wr_id) {
+  ibv_qp_cap cap{1, 1, 1, 1, 0};
+  Owned<ibv_qp> qp = device.create_hidden_qp(pd, cq, cq, cap);
+  check(device.move_to_init(qp.get(), 1));
+  check(post_empty_receive(device, qp.get(), wr_id));
+  check(device.move_to(qp.get(), IBV_QPS_ERR));
+  return qp;
+}
+
 Loopback::Loopback(const Device& device, ibv_pd* pd, ibv_cq* send_cq, ibv_cq* recv_cq)
     : device_(device), receiver_(create_qp(device, pd, send_cq, recv_cq)) {
   if (device.is_iwarp()) {

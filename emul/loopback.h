@@ -8,6 +8,12 @@
 namespace verbshim {
 
 int post_empty_receive(const Device& device, ibv_qp* qp, uint64_t wr_id);
+// It is signalled and solicited.
+int post_empty_send(const Device& device, ibv_qp* qp);
+
+// Makes a failed completion on `cq` with no connection, by flushing a receive. The queue pair must
+// live until that has been polled, since destroying it may purge the completion.
+Owned<ibv_qp> flush_a_receive(const Device& device, ibv_pd* pd, ibv_cq* cq, uint64_t wr_id);
 
 // An RC connection of a device to itself: one queue pair, or on iWARP two. Each request has one
 // SGE. Making and destroying it can sleep.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <cstdint>
@@ -28,6 +29,11 @@ struct Options {
   Emulation srq = Emulation::automatic;
   Emulation xrc = Emulation::automatic;
   RdMode rd = RdMode::off;
+  Emulation cq_ex = Emulation::automatic;
+  Emulation qp_ex = Emulation::automatic;
+  Emulation cq_resize = Emulation::automatic;
+  Emulation inline_data = Emulation::automatic;
+  Emulation query_qp = Emulation::automatic;
 
   uint64_t srq_min_buffer = 256;
   std::optional<uint64_t> srq_budget;  // Empty for auto.
@@ -42,6 +48,12 @@ struct Options {
   std::chrono::milliseconds pool_idle{30'000};
   std::chrono::milliseconds rd_timeout{30'000};
   std::chrono::milliseconds rd_linger{5'000};
+
+  // Whether some verb, RD aside, has this setting.
+  [[nodiscard]] bool any_is(Emulation setting) const {
+    const std::array all{srq, xrc, cq_ex, qp_ex, cq_resize, inline_data, query_qp};
+    return std::ranges::find(all, setting) != all.end();
+  }
 };
 
 }  // namespace verbshim

@@ -48,8 +48,13 @@ void apply_modification(ibv_qp_type type, uint8_t port_count, ibv_qp_attr& curre
       (has(IBV_QP_AV | IBV_QP_DEST_QPN) && (needed & IBV_QP_AV) == 0)) {
     fail(EINVAL);
   }
+  record_modification(current, attr, mask);
+}
+
+void record_modification(ibv_qp_attr& current, const ibv_qp_attr& attr, int mask) {
+  const ibv_qp_state next = (mask & IBV_QP_STATE) != 0 ? attr.qp_state : current.qp_state;
   const auto take = [&](int field, auto member) {
-    if (has(field)) current.*member = attr.*member;
+    if ((mask & field) != 0) current.*member = attr.*member;
   };
   take(IBV_QP_ACCESS_FLAGS, &ibv_qp_attr::qp_access_flags);
   take(IBV_QP_PKEY_INDEX, &ibv_qp_attr::pkey_index);
@@ -66,6 +71,11 @@ void apply_modification(ibv_qp_type type, uint8_t port_count, ibv_qp_attr& curre
   take(IBV_QP_SQ_PSN, &ibv_qp_attr::sq_psn);
   take(IBV_QP_MAX_DEST_RD_ATOMIC, &ibv_qp_attr::max_dest_rd_atomic);
   take(IBV_QP_DEST_QPN, &ibv_qp_attr::dest_qp_num);
+  take(IBV_QP_PATH_MIG_STATE, &ibv_qp_attr::path_mig_state);
+  take(IBV_QP_ALT_PATH, &ibv_qp_attr::alt_ah_attr);
+  take(IBV_QP_ALT_PATH, &ibv_qp_attr::alt_pkey_index);
+  take(IBV_QP_ALT_PATH, &ibv_qp_attr::alt_port_num);
+  take(IBV_QP_ALT_PATH, &ibv_qp_attr::alt_timeout);
   if (next == IBV_QPS_RESET) current = {};
   current.qp_state = current.cur_qp_state = next;
 }

@@ -12,4 +12,7 @@ inline constexpr unsigned kRemoteAccess =
 void apply_modification(ibv_qp_type type, uint8_t port_count, ibv_qp_attr& current,
                         const ibv_qp_attr& attr, int mask);
 
+// The same for a modification that the device has accepted.
+void record_modification(ibv_qp_attr& current, const ibv_qp_attr& attr, int mask);
+
 }  // namespace verbshim

@@ -2,8 +2,6 @@
 
 #include <cstring>
 
-#include "emul/work_batch.h"
-
 namespace verbshim {
 
 QueuePair::QueuePair(Host& host, const ibv_qp_init_attr_ex& attr) : host_(host), proxy_{} {
@@ -25,7 +23,13 @@ QueuePair::QueuePair(Host& host, const ibv_qp_init_attr_ex& attr) : host_(host),
 
 QueuePair::~QueuePair() { host_.events->retire(proxy_.qp); }
 
+void QueuePair::emulate_inline_data(const ibv_qp_cap& cap) {
+  inline_ = std::make_unique<InlineSender>(host_.device, proxy_.sends_through, cap);
+  proxy_.sends_through = nullptr;
+}
+
 int QueuePair::post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
+  if (inline_) return inline_->post(wr, bad_wr);
   *bad_wr = wr;
   return EINVAL;
 }
@@ -37,7 +41,8 @@ int QueuePair::post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
 
 int QueuePair::post_all(std::span<const Work> /*batch*/) { return EINVAL; }
 
-void QueuePair::describe(ibv_qp_init_attr& init) const {
+void QueuePair::describe(ibv_qp_attr& attr, ibv_qp_init_attr& init) const {
+  if (inline_) attr.cap.max_inline_data = init.cap.max_inline_data = inline_->max_bytes();
   init.qp_context = proxy_.qp.qp_context;
   init.send_cq = proxy_.qp.send_cq;
   init.recv_cq = proxy_.qp.recv_cq;

@@ -5,12 +5,13 @@
 #include <cstddef>
 #include <span>
 
+#include "emul/gaps/inline_sender.h"
 #include "emul/host.h"
+#include "emul/work_batch.h"
 
 namespace verbshim {
 
 class QueuePair;
-class WorkBatch;
 
 // The kernel numbers its objects from zero, so no real one has this handle.
 inline constexpr uint32_t kProxyHandle = 0xfffffffe;
@@ -25,20 +26,12 @@ struct QpProxy {
     std::byte room[512];  // libibverbs keeps a flag behind ibv_qp_ex, which grows between releases.
   };
   QueuePair* owner;
-  ibv_qp* sends_through;             // The real queue pair, if sends need no emulation.
-  std::unique_ptr<WorkBatch> batch;  // Otherwise, what ibv_wr_*() have built so far.
+  ibv_qp* sends_through;  // The real queue pair, if sends need no emulation.
+  WorkBatch batch;        // What the emulated ibv_wr_*() calls have built so far.
 
   static QpProxy* of(ibv_qp* qp) {
     return qp->handle == kProxyHandle ? reinterpret_cast<QpProxy*>(qp) : nullptr;
   }
-};
-
-// A request built through ibv_qp_ex, where RDMA can have a datagram's address too.
-struct Work {
-  ibv_send_wr wr;
-  ibv_ah* ah;
-  uint32_t qp_num;
-  uint32_t qkey;
 };
 
 // An emulated queue pair. Posting returns an errno; the other calls throw.
@@ -49,6 +42,10 @@ class QueuePair {
   QueuePair& operator=(const QueuePair&) = delete;
 
   QpProxy& proxy() { return proxy_; }
+
+  // The real queue pair that takes the sends, with or without a copy of their inline data, or null.
+  [[nodiscard]] ibv_qp* sender() const { return inline_ ? inline_->qp() : proxy_.sends_through; }
+  void emulate_inline_data(const ibv_qp_cap& cap);
 
   virtual int post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr);
   virtual int post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
@@ -68,10 +65,13 @@ class QueuePair {
   QueuePair(Host& host, const ibv_qp_init_attr_ex& attr);
 
   // Puts the program's view of the queue pair over what the device reported.
-  void describe(ibv_qp_init_attr& init) const;
+  void describe(ibv_qp_attr& attr, ibv_qp_init_attr& init) const;
 
   Host& host_;
   QpProxy proxy_;
+
+ private:
+  std::unique_ptr<InlineSender> inline_;
 };
 
 }  // namespace verbshim

@@ -4,12 +4,15 @@ add_library(verbshim_hooks STATIC
   context.cpp
   cq.cpp
   cq_ex.cpp
+  cq_proxy.cpp
   cq_table.cpp
   descriptors.cpp
   device.cpp
   mr.cpp
   qp.cpp
+  qp_creation.cpp
   qp_ex.cpp
+  qp_records.cpp
   registry.cpp
   srq.cpp
   xrcd.cpp)

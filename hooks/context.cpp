@@ -36,6 +36,7 @@ DeviceOps control_hooks(const Options& options) {
   add_cq_hooks(ops);
   add_srq_hooks(ops);
   add_qp_hooks(ops);
+  add_qp_creation_hooks(ops);
   add_xrcd_hooks(ops);
   return ops;
 }
@@ -46,10 +47,6 @@ DeviceOps data_hooks() {
   add_srq_data_hooks(ops);
   add_qp_data_hooks(ops);
   return ops;
-}
-
-bool emulates(Emulation setting, bool native) {
-  return setting == Emulation::always || (setting == Emulation::automatic && !native);
 }
 
 // A program that picks XRC by itself must not be led where it cannot work. The pool does not
@@ -81,24 +78,51 @@ void Context::adopt(const DeviceOps& vendor_ops) {
   if (vendor_ops.name != nullptr) host.device.ops.name = vendor_ops.name;
   VERBSHIM_OPS(VERBSHIM_ADOPT)
 #undef VERBSHIM_ADOPT
+  posts_sends_ = posts_sends_ || vendor_ops.post_send != nullptr;
+  has_every_op_ =
+      has_every_op_ || (vendor_ops.create_cq_ex != nullptr && vendor_ops.create_qp_ex != nullptr &&
+                        vendor_ops.resize_cq != nullptr && vendor_ops.query_qp != nullptr);
   set_ops(control_hooks(host.options));
   if (emulating_) set_ops(data_hooks());
 }
 
 void Context::unhook() { platform.set_ops(host.device.context(), vendor()); }
 
+bool Context::may_emulate() {
+  host.device.query();
+  if (host.options.any_is(Emulation::always) || host.options.rd != RdMode::off) return true;
+  // A device that reports all of this has never been seen to lack a verb.
+  const bool is_complete = has_every_op_ && host.capabilities.reports_srq() &&
+                           (host.device.limits().device_cap_flags & IBV_DEVICE_XRC) != 0;
+  return has_rc() && !is_complete;
+}
+
+// libibverbs sets this field once the vendor has returned the context.
+bool Context::is_open() const { return host.device.context()->ops._compat_query_device != nullptr; }
+
 const Context::Features& Context::features() {
   const Guard guard(setup_);
   if (features_) return *features_;
   host.device.query();
-  const ibv_device_attr& limits = host.device.limits();
-  const bool rd = host.options.rd != RdMode::off;
-  const bool has_xrc = (limits.device_cap_flags & IBV_DEVICE_XRC) != 0;
+  const Options& options = host.options;
+  const auto decide = [&](Emulation setting, bool is_native) {
+    return setting == Emulation::always ||
+           (setting == Emulation::automatic && !is_native && has_rc());
+  };
+  const bool rd = options.rd == RdMode::require || (options.rd == RdMode::prefer && has_rc());
+  const bool has_xrc = (host.device.limits().device_cap_flags & IBV_DEVICE_XRC) != 0;
   // Only an emulated SRQ can serve an RD queue pair, and nothing tells in advance which one will.
   return features_.emplace(
-      Features{.srq = emulates(host.options.srq, limits.max_srq > 0 && !rd),
-               .xrc = emulates(host.options.xrc, has_xrc || !pool_suits(host.device)),
+      Features{.srq = decide(options.srq, host.capabilities.reports_srq() && !rd),
+               .xrc = decide(options.xrc, has_xrc || !pool_suits(host.device)),
                .rd = rd});
+}
+
+void Context::announce(const Emulation& setting, const char* verb) {
+  const Guard guard(setup_);
+  if (std::ranges::find(announced_, &setting) != announced_.end()) return;
+  announced_.push_back(&setting);
+  log(LogLevel::info, "%s: emulating %s", host.device.name(), verb);
 }
 
 int Context::take_over_events(int real_fd) {
@@ -118,6 +142,14 @@ void Context::begin_emulating() {
   if (!host.events) context->async_fd = take_over_events(context->async_fd);
   set_ops(data_hooks());
   emulating_ = true;
+}
+
+void Context::begin_pacing() {
+  const Guard guard(setup_);
+  if (std::exchange(pacing_, true)) return;
+  DeviceOps ops;
+  add_paced_data_hooks(ops);
+  set_ops(ops);
 }
 
 template <typename Object>
@@ -174,11 +206,32 @@ bool Context::uses(const ibv_pd* pd) {
   return found != pd_users_.end() && found->second != 0;
 }
 
+void Context::note_pd(ibv_pd* pd) {
+  const Guard guard(objects_);
+  pds_[pd->handle] = pd;
+}
+
+void Context::forget_pd(const ibv_pd* pd, uint32_t handle) {
+  const Guard guard(objects_);
+  if (const auto found = pds_.find(handle); found != pds_.end() && found->second == pd) {
+    pds_.erase(found);
+  }
+}
+
+// A parent domain has the handle of the one inside it. Its own verb cannot be hooked, since ionic
+// knows its contexts by that entry point.
+ibv_pd* Context::without_parent(ibv_pd* pd) {
+  const Guard guard(objects_);
+  const auto found = pds_.find(pd->handle);
+  return found != pds_.end() ? found->second : pd;
+}
+
 void Context::shut_down() {
   if (host.events) host.events->stop_waiting_for_acknowledgements();
   qps_.clear();
   srqs_.clear();
   domains_.clear();
+  qp_records.clear();
   cqs.clear();
 }
 

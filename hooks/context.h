@@ -12,6 +12,7 @@
 #include "emul/xrc/domain.h"
 #include "hooks/cq_table.h"
 #include "hooks/hooks.h"
+#include "hooks/qp_records.h"
 
 namespace verbshim {
 
@@ -33,9 +34,14 @@ class Context {
   static Context& of(ibv_context* context) {
     return *reinterpret_cast<Context*>(context->ops._compat_async_event);
   }
+  // False for a new context at the address of this one's.
+  [[nodiscard]] bool is_behind(ibv_context* context) const {
+    return reinterpret_cast<const Context*>(context->ops._compat_async_event) == this;
+  }
 
   Host host;
   CqTable cqs{host};
+  QpRecords qp_records{host};
   Addresses addresses{host.gates};
   SharedPool pool{host};
   const Platform& platform;
@@ -45,12 +51,27 @@ class Context {
 
   void adopt(const DeviceOps& vendor_ops);
   void unhook();
-  // What is emulated here. The context must have finished opening.
+  // Whether the context needs its hooks, by what the device reports.
+  bool may_emulate();
+  [[nodiscard]] bool is_open() const;
+  // What is emulated here whatever the program asks for. The context must be open. From the first
+  // call on, the device's limits are known.
   const Features& features();
+  // Whether to emulate a verb with this setting. `is_native` is asked only under auto.
+  template <typename IsNative>
+  bool emulates(Emulation setting, IsNative is_native) {
+    if (setting == Emulation::off) return false;
+    features();
+    return setting == Emulation::always || (has_rc() && !is_native());
+  }
+  // Logs, the first time, that the verb with this setting is emulated.
+  void announce(const Emulation& setting, const char* verb);
   // Puts the merging descriptor in the place of the kernel's, and returns it.
   int take_over_events(int real_fd);
   // Called before each emulated object is made; until then the data path is the vendor's alone.
   void begin_emulating();
+  // From now on a post first makes room in a CQ that has outgrown the device's.
+  void begin_pacing();
 
   ibv_qp* keep(std::unique_ptr<QueuePair> qp);
   ibv_srq* keep(std::unique_ptr<SharedQueue> srq);
@@ -61,10 +82,17 @@ class Context {
   // Throws EINVAL for a domain that is not this context's.
   XrcDomain& domain(ibv_xrcd* xrcd) const;
   bool uses(const ibv_pd* pd);
+  void note_pd(ibv_pd* pd);
+  void forget_pd(const ibv_pd* pd, uint32_t handle);
+  // For a parent domain, the protection domain inside it; otherwise `pd`.
+  ibv_pd* without_parent(ibv_pd* pd);
   // Takes down what the program left open, while the vendor's context still works.
   void shut_down();
 
  private:
+  // Trying RC would give every program that queries the device a queue pair. EFA and early mana
+  // report no RDMA reads, and early mana's provider cannot post at all.
+  [[nodiscard]] bool has_rc() const { return posts_sends_ && host.capabilities.reports_rc(); }
   void set_ops(const DeviceOps& ops);
   template <typename Object>
   void keep_in(std::unordered_map<Object*, std::unique_ptr<Object>>& objects,
@@ -75,11 +103,17 @@ class Context {
 
   const unsigned generation_ = fork_generation();
 
-  Lock setup_;  // Guards the next two fields. Taken before process_lock().
+  bool posts_sends_ = false;
+  bool has_every_op_ = false;
+
+  Lock setup_;  // Guards the next four fields. Taken before process_lock().
+  std::vector<const Emulation*> announced_;
+  bool pacing_ = false;
   std::optional<Features> features_;
   bool emulating_ = false;
 
-  Lock objects_;  // A leaf. Guards the maps.
+  Lock objects_;                               // A leaf. Guards the maps.
+  std::unordered_map<uint32_t, ibv_pd*> pds_;  // By handle.
   std::unordered_map<const ibv_pd*, unsigned> pd_users_;
   std::unordered_map<XrcDomain*, std::unique_ptr<XrcDomain>> domains_;
   std::unordered_map<SharedQueue*, std::unique_ptr<SharedQueue>> srqs_;
@@ -93,9 +127,11 @@ void add_mr_hooks(DeviceOps& ops);
 void add_cq_hooks(DeviceOps& ops);
 void add_srq_hooks(DeviceOps& ops);
 void add_qp_hooks(DeviceOps& ops);
+void add_qp_creation_hooks(DeviceOps& ops);
 void add_xrcd_hooks(DeviceOps& ops);
 void add_cq_data_hooks(DeviceOps& ops);
 void add_srq_data_hooks(DeviceOps& ops);
 void add_qp_data_hooks(DeviceOps& ops);
+void add_paced_data_hooks(DeviceOps& ops);
 
 }  // namespace verbshim

@@ -76,6 +76,7 @@ int ExtendedPoller::advance() try {
 // The vendor's batch ends at once. Its lock would otherwise be held while the program posts, and
 // vendors take that lock to arm the CQ or fail a queue pair, which the plugin does under its own.
 int ExtendedPoller::try_vendor() {
+  if (queue_.growable() != nullptr) return try_growable();
   do {
     ibv_poll_cq_attr attr{};
     if (const int error = vendor_.start_poll(&cq_, &attr)) return error;
@@ -91,7 +92,19 @@ int ExtendedPoller::try_vendor() {
   return 0;
 }
 
+int ExtendedPoller::try_growable() {
+  current_ = {};
+  const int found = queue_.poll_vendor(1, &current_);
+  if (found != 1) return found == 0 ? ENOENT : EIO;
+  cq_.wr_id = current_.wr_id;
+  cq_.status = current_.status;
+  emulated_first_ = true;
+  return 0;
+}
+
 int ExtendedPoller::try_emulated() {
+  // Otherwise poll_emulated() would take the vendor's completion, without the device's fields.
+  if (queue_.has_queued() && queue_.vendor_goes_first() && try_vendor() == 0) return 0;
   current_ = {};
   if (queue_.poll_emulated(1, &current_) == 0) return ENOENT;
   cq_.wr_id = current_.wr_id;

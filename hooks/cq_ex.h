@@ -35,6 +35,7 @@ class ExtendedPoller {
   int start(const ibv_poll_cq_attr& attr);
   int advance();
   int try_vendor();
+  int try_growable();
   int try_emulated();
   void end();
 

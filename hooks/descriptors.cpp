@@ -1,5 +1,5 @@
 // libibverbs' own read() and ioctl(), which must tell the merging event descriptor from the
-// kernel's.
+// kernel's, and the program's CQs from those that back them.
 #include <rdma/ib_user_ioctl_cmds.h>
 #include <rdma/rdma_user_ioctl_cmds.h>
 #include <sys/ioctl.h>
@@ -71,8 +71,7 @@ void finish_opening(int command_fd, ib_uverbs_attr& allocated) {
   Context* context = Registry::instance().find_by_command_fd(command_fd);
   if (context == nullptr || context->host.events) return;
   const int error = returning_errno([&] {
-    const Context::Features& features = context->features();
-    if (features.srq || features.xrc || features.rd) {
+    if (context->may_emulate()) {
       allocated.data_s64 = context->take_over_events(static_cast<int>(allocated.data_s64));
     }
   });
@@ -92,7 +91,14 @@ ssize_t hooked_read(int fd, void* buffer, size_t length) {
       return events->read(*static_cast<ib_uverbs_async_event_desc*>(buffer));
     }
   }
-  return read(fd, buffer, length);
+  const ssize_t result = read(fd, buffer, length);
+  if (length == sizeof(ib_uverbs_comp_event_desc) && result == static_cast<ssize_t>(length)) {
+    uint64_t cq_address = 0;
+    memcpy(&cq_address, buffer, length);
+    BackingCq::forward(cq_address);
+    memcpy(buffer, &cq_address, length);
+  }
+  return result;
 }
 
 int hooked_ioctl(int fd, unsigned long request, ...) {

@@ -22,13 +22,14 @@ bool xrc_would_split_a_job(const Options& options) {
 // queue. Programs that can do without an SRQ, such as SPDK and PSM3, choose by max_srq.
 bool srq_would_cost_more(const Host& host) {
   return host.options.srq == Emulation::automatic && host.device.is_iwarp() &&
-         host.device.limits().max_srq == 0;
+         !host.capabilities.reports_srq();
 }
 
 int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input,
                     ibv_device_attr_ex* attr, size_t size) {
   Context& state = Context::of(context);
   if (const int error = state.vendor().query_device_ex(context, input, attr, size)) return error;
+  if (!state.is_open()) return 0;
   return returning_errno([&] {
     const Context::Features& features = state.features();
     ibv_device_attr& limits = attr->orig_attr;
@@ -52,16 +53,33 @@ void async_event(ibv_context* context, ibv_async_event* event) {
   Context& state = Context::of(context);
   state.vendor().async_event(context, event);
   if (!state.host.events) return;
-  ibv_qp* proxy = state.host.events->translate(*event);
-  const bool fatal = event->event_type == IBV_EVENT_QP_FATAL ||
-                     event->event_type == IBV_EVENT_QP_REQ_ERR ||
-                     event->event_type == IBV_EVENT_QP_ACCESS_ERR;
-  if (proxy != nullptr && fatal) returning_errno([&] { QpProxy::of(proxy)->owner->note_fatal(); });
+  const bool translated = state.host.events->translate(*event);
+  if (event->event_type != IBV_EVENT_QP_FATAL && event->event_type != IBV_EVENT_QP_REQ_ERR &&
+      event->event_type != IBV_EVENT_QP_ACCESS_ERR) {
+    return;
+  }
+  returning_errno([&] {
+    state.qp_records.note_fatal(event->element.qp);
+    if (translated) QpProxy::of(event->element.qp)->owner->note_fatal();
+  });
+}
+
+ibv_pd* alloc_pd(ibv_context* context) {
+  Context& state = Context::of(context);
+  return returning_object([&] {
+    Owned<ibv_pd> pd = state.host.device.alloc_pd();
+    state.note_pd(pd.get());
+    return pd.release();
+  });
 }
 
 int dealloc_pd(ibv_pd* pd) {
   Context& state = Context::of(pd->context);
-  return state.uses(pd) ? errno = EBUSY : state.vendor().dealloc_pd(pd);
+  if (state.uses(pd)) return errno = EBUSY;
+  const uint32_t handle = pd->handle;
+  const int error = state.vendor().dealloc_pd(pd);
+  if (error == 0) state.forget_pd(pd, handle);
+  return error;
 }
 
 void free_context(ibv_context* context) {
@@ -77,6 +95,7 @@ void free_context(ibv_context* context) {
 }  // namespace
 
 void add_device_hooks(DeviceOps& ops) {
+  ops.alloc_pd = alloc_pd;
   ops.async_event = async_event;
   ops.dealloc_pd = dealloc_pd;
   ops.free_context = free_context;

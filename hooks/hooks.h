@@ -22,6 +22,8 @@ struct Platform {
   uint32_t extended_flag;
 };
 
+// A vendor is about to set ops, perhaps on a new context where one that failed to open has been.
+void vendor_will_set_ops(ibv_context* context) noexcept;
 // A vendor has set these of its ops, and may do so again. `platform` lives for ever.
 void vendor_set_ops(const Platform& platform, ibv_context* context, const DeviceOps& ops) noexcept;
 // The vendor is freeing the context, perhaps because it failed to open.

@@ -1,133 +1,58 @@
-#include <cstring>
-
-#include "emul/log.h"
-#include "emul/rd/rd_qp.h"
-#include "emul/srq/member_qp.h"
-#include "emul/work_batch.h"
-#include "emul/xrc/sender_qp.h"
-#include "emul/xrc/target_qp.h"
 #include "hooks/boundary.h"
 #include "hooks/context.h"
-#include "hooks/qp_ex.h"
 
 namespace verbshim {
 namespace {
 
-bool wants_rd(Context& state, const ibv_qp_init_attr_ex& attr, const SharedQueue* srq) {
-  if (attr.qp_type != IBV_QPT_UD || state.host.options.rd == RdMode::off) return false;
-  if (attr.srq == nullptr || srq != nullptr) return true;
-  if (state.host.options.rd == RdMode::prefer) return false;
-  log(LogLevel::error, "%s: reliable datagrams need an emulated SRQ; remove srq = off",
-      state.host.device.name());
-  fail(EOPNOTSUPP);
-}
-
-std::unique_ptr<QueuePair> emulate_xrc(Context& state, ibv_qp_init_attr_ex& attr) {
-  if (attr.qp_type == IBV_QPT_XRC_RECV) {
-    if ((attr.comp_mask & IBV_QP_INIT_ATTR_XRCD) == 0) fail(EINVAL);
-    return std::make_unique<XrcTargetQp>(state.domain(attr.xrcd), state.pool, attr, 0);
-  }
-  if ((attr.comp_mask & IBV_QP_INIT_ATTR_PD) == 0 || attr.pd == nullptr) fail(EINVAL);
-  WorkBatch::check_supported(state.host.device, attr);
-  state.begin_emulating();
-  return std::make_unique<XrcSenderQp>(state.pool.get(), state.cqs.shadow(attr.send_cq), attr);
-}
-
-// Returns null if the queue pair needs no emulation.
-std::unique_ptr<QueuePair> emulate(Context& state, ibv_qp_init_attr_ex& attr) {
-  if (attr.qp_type == IBV_QPT_XRC_SEND || attr.qp_type == IBV_QPT_XRC_RECV) {
-    return state.features().xrc ? emulate_xrc(state, attr) : nullptr;
-  }
-  SharedQueue* srq = attr.srq != nullptr ? SrqProxy::of(attr.srq) : nullptr;
-  const bool rd = wants_rd(state, attr, srq);
-  if (srq == nullptr && !rd) return nullptr;
-  const bool receives =
-      attr.qp_type == IBV_QPT_RC || attr.qp_type == IBV_QPT_UC || attr.qp_type == IBV_QPT_UD;
-  if (!receives || (attr.comp_mask & IBV_QP_INIT_ATTR_PD) == 0 || attr.pd == nullptr ||
-      (srq != nullptr && (srq->number() != 0 || attr.srq->context != attr.pd->context))) {
-    fail(EINVAL);
-  }
-  state.begin_emulating();
-  ShadowCq& send_cq = state.cqs.shadow(attr.send_cq);
-  ShadowCq& recv_cq = state.cqs.shadow(attr.recv_cq);
-  if (!rd) {
-    auto member = std::make_unique<MemberQp>(*srq, send_cq, recv_cq, attr);
-    if (member->overrides_rnr()) state.platform.hook_rdmacm();
-    return member;
-  }
-  WorkBatch::check_supported(state.host.device, attr);
-  return std::make_unique<RdQp>(state.pool.get(), state.addresses, srq, send_cq, recv_cq, attr);
-}
-
-// The program's struct ends with the last field that its comp_mask names.
-ibv_qp_init_attr_ex copy_of(const ibv_qp_init_attr_ex& attr) {
-  ibv_qp_init_attr_ex copy{};
-  size_t length = offsetof(ibv_qp_init_attr_ex, create_flags);
-  if (attr.comp_mask >= IBV_QP_INIT_ATTR_CREATE_FLAGS)
-    length = offsetof(ibv_qp_init_attr_ex, rwq_ind_tbl);
-  if (attr.comp_mask >= IBV_QP_INIT_ATTR_IND_TABLE)
-    length = offsetof(ibv_qp_init_attr_ex, source_qpn);
-  if (attr.comp_mask >= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) length = sizeof(copy);
-  memcpy(&copy, &attr, length);
-  if ((attr.comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) != 0 &&
-      (attr.create_flags & IBV_QP_CREATE_SOURCE_QPN) != 0) {
-    copy.source_qpn = attr.source_qpn;
-  }
-  return copy;
-}
-
-template <typename CreateReal>
-ibv_qp* create(Context& state, ibv_qp_init_attr_ex attr, ibv_qp_cap& granted, CreateReal real) {
-  return returning_object([&] {
-    std::unique_ptr<QueuePair> qp = emulate(state, attr);
-    if (!qp) return check(real());
-    if ((attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0 &&
-        attr.qp_type != IBV_QPT_XRC_RECV) {
-      make_extended(state.platform, qp->proxy(), attr.cap);
-    }
-    granted = attr.cap;
-    return state.keep(std::move(qp));
-  });
-}
-
-ibv_qp* create_qp(ibv_pd* pd, ibv_qp_init_attr* init) {
-  Context& state = Context::of(pd->context);
-  ibv_qp_init_attr_ex attr{};
-  memcpy(&attr, init, offsetof(ibv_qp_init_attr_ex, comp_mask));
-  attr.comp_mask = IBV_QP_INIT_ATTR_PD;
-  attr.pd = pd;
-  return create(state, attr, init->cap, [&] { return state.vendor().create_qp(pd, init); });
-}
-
-ibv_qp* create_qp_ex(ibv_context* context, ibv_qp_init_attr_ex* init) {
-  Context& state = Context::of(context);
-  return create(state, copy_of(*init), init->cap,
-                [&] { return state.vendor().create_qp_ex(context, init); });
-}
-
 const DeviceOps& vendor_of(const ibv_qp* qp) { return Context::of(qp->context).vendor(); }
 
 int modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int mask) {
+  Context& state = Context::of(qp->context);
   const QpProxy* proxy = QpProxy::of(qp);
-  if (proxy == nullptr) return vendor_of(qp).modify_qp(qp, attr, mask);
-  return returning_errno([&] { proxy->owner->modify(*attr, mask); });
+  const int error = proxy != nullptr ? returning_errno([&] { proxy->owner->modify(*attr, mask); })
+                                     : state.vendor().modify_qp(qp, attr, mask);
+  if (error == 0) state.qp_records.note_modification(qp, *attr, mask);
+  return error;
 }
 
 int query_qp(ibv_qp* qp, ibv_qp_attr* attr, int mask, ibv_qp_init_attr* init) {
+  Context& state = Context::of(qp->context);
   const QpProxy* proxy = QpProxy::of(qp);
-  if (proxy == nullptr) return vendor_of(qp).query_qp(qp, attr, mask, init);
-  return returning_errno([&] { proxy->owner->query(*attr, mask, *init); });
+  const Emulation& setting = state.host.options.query_qp;
+  // RD and XRC queue pairs always answer for themselves.
+  ibv_qp* real = proxy != nullptr ? proxy->owner->sender() : qp;
+  if (setting != Emulation::always || real == nullptr) {
+    const int error = proxy != nullptr
+                          ? returning_errno([&] { proxy->owner->query(*attr, mask, *init); })
+                          : state.vendor().query_qp(qp, attr, mask, init);
+    if (!means_unsupported(errno_of(error)) || setting == Emulation::off || real == nullptr) {
+      return error;
+    }
+  }
+  return returning_errno([&] {
+    state.features();
+    state.qp_records.query(qp, real, *attr, *init);
+    state.announce(setting, "ibv_query_qp");
+  });
 }
 
 int destroy_qp(ibv_qp* qp) {
   Context& state = Context::of(qp->context);
   const QpProxy* proxy = QpProxy::of(qp);
-  if (proxy == nullptr) return state.vendor().destroy_qp(qp);
-  if (state.inherited()) return 0;
-  return returning_errno([&] {
+  if (state.inherited()) return proxy != nullptr ? 0 : state.vendor().destroy_qp(qp);
+  // Unlisted first: once it is gone, another thread's new queue pair may get the address.
+  std::unique_ptr<QpRecords::Record> record = state.qp_records.remove(qp);
+  const int error = proxy == nullptr ? state.vendor().destroy_qp(qp) : returning_errno([&] {
     proxy->owner->close();
     state.discard(*proxy->owner);
   });
+  const int saved_errno = errno;
+  returning_errno([&] {
+    if (error != 0 && record) state.qp_records.add(qp, std::move(record));
+    record.reset();
+  });
+  errno = saved_errno;
+  return error;
 }
 
 // For a verb that only needs the real queue pair in place of a proxy.
@@ -154,7 +79,7 @@ int attach_mcast(ibv_qp* qp, const ibv_gid* gid, uint16_t lid) {
 
 int bind_mw(ibv_qp* qp, ibv_mw* mw, ibv_mw_bind* bind) {
   const QpProxy* proxy = QpProxy::of(qp);
-  ibv_qp* real = proxy != nullptr ? proxy->sends_through : qp;
+  ibv_qp* real = proxy != nullptr ? proxy->owner->sender() : qp;
   return real != nullptr ? vendor_of(qp).bind_mw(real, mw, bind) : EOPNOTSUPP;
 }
 
@@ -181,12 +106,42 @@ int post_recv(ibv_qp* qp, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   return vendor_of(qp).post_recv(qp, wr, bad_wr);
 }
 
+// Returns the growable CQ that `cq`, the real CQ of a work queue, may overflow, or null.
+GrowableCq* at_risk(const Context& state, const ibv_cq* cq) {
+  const ShadowCq* shadow = cq != nullptr ? state.cqs.find(cq->handle) : nullptr;
+  GrowableCq* growable = shadow != nullptr ? shadow->growable() : nullptr;
+  return growable != nullptr && growable->may_overflow(cq) ? growable : nullptr;
+}
+
+int post_send_paced(ibv_qp* qp, ibv_send_wr* wr, ibv_send_wr** bad_wr) {
+  Context& state = Context::of(qp->context);
+  const QpProxy* proxy = QpProxy::of(qp);
+  const ibv_qp* real = proxy != nullptr ? proxy->owner->sender() : qp;
+  GrowableCq* cq = real != nullptr ? at_risk(state, real->send_cq) : nullptr;
+  if (cq == nullptr) return post_send(qp, wr, bad_wr);
+  const bool signals_all = state.qp_records.signals_all(qp);
+  for (; wr != nullptr; wr = wr->next) {
+    cq->make_room(signals_all || (wr->send_flags & IBV_SEND_SIGNALED) != 0);
+    ibv_send_wr single = *wr;
+    single.next = nullptr;
+    if (const int error = post_send(qp, &single, bad_wr)) {
+      *bad_wr = wr;
+      return error;
+    }
+  }
+  return 0;
+}
+
+int post_recv_paced(ibv_qp* qp, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+  GrowableCq* cq = at_risk(Context::of(qp->context), CqProxy::real_of(qp->recv_cq));
+  if (cq != nullptr) cq->make_room(false);
+  return post_recv(qp, wr, bad_wr);
+}
+
 }  // namespace
 
 void add_qp_hooks(DeviceOps& ops) {
   ops.attach_mcast = attach_mcast;
-  ops.create_qp = create_qp;
-  ops.create_qp_ex = create_qp_ex;
   ops.destroy_qp = destroy_qp;
   ops.modify_qp = modify_qp;
   ops.qp_attach_comp_cntr = qp_attach_comp_cntr;
@@ -203,6 +158,11 @@ void add_qp_data_hooks(DeviceOps& ops) {
   ops.bind_mw = bind_mw;
   ops.post_recv = post_recv;
   ops.post_send = post_send;
+}
+
+void add_paced_data_hooks(DeviceOps& ops) {
+  ops.post_recv = post_recv_paced;
+  ops.post_send = post_send_paced;
 }
 
 }  // namespace verbshim

@@ -4,8 +4,6 @@
 #include <cstring>
 #include <utility>
 
-#include "emul/work_batch.h"
-
 namespace verbshim {
 namespace {
 
@@ -35,18 +33,17 @@ constexpr std::array<Entry, kMostEntries> passers(std::index_sequence<kIndex...>
   return {pass_on<kIndex>...};
 }
 
-WorkBatch& batch_of(ibv_qp_ex* qp) { return *reinterpret_cast<QpProxy*>(qp)->batch; }
+WorkBatch& batch_of(ibv_qp_ex* qp) { return reinterpret_cast<QpProxy*>(qp)->batch; }
 
 ibv_send_wr& begin(ibv_qp_ex* qp, ibv_wr_opcode opcode) {
   return batch_of(qp).begin(opcode, qp->wr_id, qp->wr_flags);
 }
 
-// For queue pairs whose sends are emulated.
+using Qp = ibv_qp_ex*;
+
 void add_builders(ibv_qp_ex& ex) {
-  using Qp = ibv_qp_ex*;
   ex.wr_start = [](Qp qp) { batch_of(qp).start(); };
   ex.wr_abort = [](Qp qp) { batch_of(qp).abort(); };
-  ex.wr_complete = [](Qp qp) { return batch_of(qp).complete(); };
   ex.wr_send = [](Qp qp) { begin(qp, IBV_WR_SEND); };
   ex.wr_send_imm = [](Qp qp, __be32 data) { begin(qp, IBV_WR_SEND_WITH_IMM).imm_data = data; };
   ex.wr_rdma_read = [](Qp qp, uint32_t rkey, uint64_t address) {
@@ -67,18 +64,11 @@ void add_builders(ibv_qp_ex& ex) {
   ex.wr_atomic_fetch_add = [](Qp qp, uint32_t rkey, uint64_t address, uint64_t add) {
     begin(qp, IBV_WR_ATOMIC_FETCH_AND_ADD).wr.atomic = {address, add, 0, rkey};
   };
-  ex.wr_set_ud_addr = [](Qp qp, ibv_ah* ah, uint32_t qp_num, uint32_t qkey) {
-    Work& work = batch_of(qp).current();
-    work.ah = ah;
-    work.qp_num = qp_num;
-    work.qkey = qkey;
-  };
   ex.wr_set_xrc_srqn = [](Qp qp, uint32_t number) {
     batch_of(qp).current().wr.qp_type.xrc.remote_srqn = number;
   };
   ex.wr_set_sge = [](Qp qp, uint32_t lkey, uint64_t address, uint32_t length) {
-    const ibv_sge sge{address, length, lkey};
-    batch_of(qp).set_sges({&sge, 1});
+    batch_of(qp).set_sge({address, length, lkey});
   };
   ex.wr_set_sge_list = [](Qp qp, size_t count, const ibv_sge* sges) {
     batch_of(qp).set_sges({sges, count});
@@ -92,22 +82,96 @@ void add_builders(ibv_qp_ex& ex) {
   };
 }
 
-}  // namespace
-
-void make_extended(const Platform& platform, QpProxy& proxy, const ibv_qp_cap& cap) {
-  if (proxy.sends_through != nullptr) {
-    if (ibv_qp_to_qp_ex(proxy.sends_through) == nullptr) return;
-    constexpr auto kPassers = passers(std::make_index_sequence<kMostEntries>());
-    const size_t count = (platform.extended_flag_offset - kFirstEntry) / sizeof(Entry);
-    for (size_t i = 0; i < std::min(count, kMostEntries); ++i) {
-      if (entries_of(proxy.sends_through)[i] != nullptr) entries_of(&proxy)[i] = kPassers[i];
-    }
-  } else {
-    proxy.batch = std::make_unique<WorkBatch>(*proxy.owner, cap);
-    add_builders(proxy.ex);
-  }
+void mark_extended(const Platform& platform, QpProxy& proxy) {
   memcpy(&proxy.room[platform.extended_flag_offset], &platform.extended_flag,
          sizeof(platform.extended_flag));
+}
+
+constexpr uint64_t kSendOps = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
+constexpr uint64_t kWriteOps = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
+
+uint64_t reliable_ops(const Device& device) {
+  constexpr uint64_t kAtomics =
+      IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
+  return kSendOps | kWriteOps | IBV_QP_EX_WITH_RDMA_READ |
+         (device.limits().atomic_cap != IBV_ATOMIC_NONE ? kAtomics : 0);
+}
+
+void check_send_ops(const ibv_qp_init_attr_ex& attr, uint64_t supported) {
+  if ((attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0 &&
+      (attr.send_ops_flags & ~supported) != 0) {
+    fail(EOPNOTSUPP);
+  }
+}
+
+}  // namespace
+
+void check_pooled_send_ops(const Device& device, const ibv_qp_init_attr_ex& attr) {
+  check_send_ops(attr, reliable_ops(device));
+}
+
+void check_direct_send_ops(const Device& device, const ibv_qp_init_attr_ex& attr) {
+  if (attr.qp_type == IBV_QPT_UD) return check_send_ops(attr, kSendOps);
+  uint64_t ops = attr.qp_type == IBV_QPT_RC ? reliable_ops(device) : kSendOps | kWriteOps;
+  const unsigned flags = device.limits().device_cap_flags;
+  const bool has_windows =
+      (flags & (IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B)) != 0;
+  if (has_windows) ops |= IBV_QP_EX_WITH_BIND_MW;
+  if (has_windows || (flags & IBV_DEVICE_MEM_MGT_EXTENSIONS) != 0) {
+    ops |= IBV_QP_EX_WITH_LOCAL_INV | IBV_QP_EX_WITH_SEND_WITH_INV;
+  }
+  check_send_ops(attr, ops);
+}
+
+void add_pooled_builders(const Platform& platform, QpProxy& proxy, const ibv_qp_cap& cap) {
+  proxy.batch.reserve(cap, nullptr, nullptr);
+  add_builders(proxy.ex);
+  proxy.ex.wr_complete = [](Qp qp) {
+    QueuePair& owner = *reinterpret_cast<QpProxy*>(qp)->owner;
+    return batch_of(qp).hand_to([&](std::span<const Work> batch) { return owner.post_all(batch); });
+  };
+  proxy.ex.wr_set_ud_addr = [](Qp qp, ibv_ah* ah, uint32_t qp_num, uint32_t qkey) {
+    Work& work = batch_of(qp).current();
+    work.ah = ah;
+    work.qp_num = qp_num;
+    work.qkey = qkey;
+  };
+  mark_extended(platform, proxy);
+}
+
+void add_direct_builders(const Platform& platform, const DeviceOps& vendor, QpProxy& proxy,
+                         const ibv_qp_cap& cap) {
+  if (proxy.sends_through != nullptr) {
+    proxy.batch.reserve(cap, vendor.post_send, proxy.sends_through);
+  } else {
+    proxy.batch.reserve(cap, proxy.qp.context->ops.post_send, &proxy.qp);
+  }
+  ibv_qp_ex& ex = proxy.ex;
+  add_builders(ex);
+  ex.wr_complete = [](Qp qp) { return batch_of(qp).post(); };
+  ex.wr_set_ud_addr = [](Qp qp, ibv_ah* ah, uint32_t qp_num, uint32_t qkey) {
+    batch_of(qp).current().wr.wr.ud = {ah, qp_num, qkey};
+  };
+  ex.wr_send_inv = [](Qp qp, uint32_t rkey) {
+    begin(qp, IBV_WR_SEND_WITH_INV).invalidate_rkey = rkey;
+  };
+  ex.wr_local_inv = [](Qp qp, uint32_t rkey) {
+    begin(qp, IBV_WR_LOCAL_INV).invalidate_rkey = rkey;
+  };
+  ex.wr_bind_mw = [](Qp qp, ibv_mw* window, uint32_t rkey, const ibv_mw_bind_info* target) {
+    begin(qp, IBV_WR_BIND_MW).bind_mw = {window, rkey, *target};
+  };
+  mark_extended(platform, proxy);
+}
+
+void pass_builders_on(const Platform& platform, QpProxy& proxy) {
+  if (ibv_qp_to_qp_ex(proxy.sends_through) == nullptr) return;
+  constexpr auto kPassers = passers(std::make_index_sequence<kMostEntries>());
+  const size_t count = (platform.extended_flag_offset - kFirstEntry) / sizeof(Entry);
+  for (size_t i = 0; i < std::min(count, kMostEntries); ++i) {
+    if (entries_of(proxy.sends_through)[i] != nullptr) entries_of(&proxy)[i] = kPassers[i];
+  }
+  mark_extended(platform, proxy);
 }
 
 }  // namespace verbshim

@@ -16,7 +16,9 @@ Registry& Registry::instance() {
 
 Context& Registry::add(std::unique_ptr<Context> context) {
   const Guard guard(process_lock());
-  auto& place = contexts_[context->host.device.context()];
+  const ibv_context* key = context->host.device.context();
+  by_command_fd_[key->cmd_fd] = key;
+  auto& place = contexts_[key];
   place = std::move(context);
   return *place;
 }
@@ -24,6 +26,7 @@ Context& Registry::add(std::unique_ptr<Context> context) {
 std::unique_ptr<Context> Registry::remove(const ibv_context* context) {
   const Guard guard(process_lock());
   events_.erase(context);
+  std::erase_if(by_command_fd_, [context](const auto& each) { return each.second == context; });
   auto node = contexts_.extract(context);
   return node ? std::move(node.mapped()) : nullptr;
 }
@@ -41,10 +44,14 @@ Context* Registry::find(const ibv_context* context) {
 
 Context* Registry::find_by_command_fd(int fd) {
   const Guard guard(process_lock());
-  for (const auto& [key, context] : contexts_) {
-    if (key->cmd_fd == fd) return context.get();
-  }
-  return nullptr;
+  const auto key = by_command_fd_.find(fd);
+  const auto found = key != by_command_fd_.end() ? contexts_.find(key->second) : contexts_.end();
+  return found != contexts_.end() ? found->second.get() : nullptr;
+}
+
+void Registry::note_unhooked(int command_fd) {
+  const Guard guard(process_lock());
+  by_command_fd_.erase(command_fd);
 }
 
 std::shared_ptr<AsyncEvents> Registry::find_events(int shown_fd) {
@@ -55,6 +62,11 @@ std::shared_ptr<AsyncEvents> Registry::find_events(int shown_fd) {
   return nullptr;
 }
 
+void vendor_will_set_ops(ibv_context* context) noexcept {
+  const Context* known = Registry::instance().find(context);
+  if (known != nullptr && !known->is_behind(context)) Registry::instance().remove(context);
+}
+
 void vendor_set_ops(const Platform& platform, ibv_context* context, const DeviceOps& ops) noexcept {
   const int saved_errno = errno;
   Context* state = nullptr;
@@ -63,9 +75,10 @@ void vendor_set_ops(const Platform& platform, ibv_context* context, const Device
     if (state != nullptr) return state->adopt(ops);
     Options options = platform.load_options(context->device->name);
     // A table without the basic verbs is a late addition to a context that was left alone.
-    if (ops.create_qp == nullptr || (options.srq == Emulation::off &&
-                                     options.xrc == Emulation::off && options.rd == RdMode::off)) {
-      return;
+    const bool wanted = options.any_is(Emulation::automatic) || options.any_is(Emulation::always) ||
+                        options.rd != RdMode::off;
+    if (ops.create_qp == nullptr || !wanted) {
+      return Registry::instance().note_unhooked(context->cmd_fd);
     }
     state =
         &Registry::instance().add(std::make_unique<Context>(platform, context, std::move(options)));

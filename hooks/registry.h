@@ -20,10 +20,14 @@ class Registry {
   void set_events(const ibv_context* context, std::shared_ptr<AsyncEvents> events);
 
   Context* find(const ibv_context* context);
+  // The context that was opened last with this descriptor, if that one is hooked.
   Context* find_by_command_fd(int fd);
+  void note_unhooked(int command_fd);
   std::shared_ptr<AsyncEvents> find_events(int shown_fd);
 
  private:
+  // irdma frees a context that fails to open without telling libibverbs, so a key is never read.
+  std::unordered_map<int, const ibv_context*> by_command_fd_;
   std::unordered_map<const ibv_context*, std::unique_ptr<Context>> contexts_;
   std::unordered_map<const ibv_context*, std::shared_ptr<AsyncEvents>> events_;
 };

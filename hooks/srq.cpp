@@ -13,11 +13,28 @@ ibv_srq* emulate(Context& state, ibv_pd* pd, ibv_srq_attr& attr, void* srq_conte
   return srq;
 }
 
+// The device's own comes first, unless that is ruled out. pvrdma reports SRQs and may refuse all.
+template <typename CreateReal>
+ibv_srq* create_basic(Context& state, ibv_pd* pd, ibv_srq_attr& attr, void* srq_context,
+                      CreateReal create_real) {
+  if (!state.features().srq) {
+    const ibv_srq_attr asked = attr;
+    if (ibv_srq* real = create_real()) return real;
+    const int error = errno;
+    if (!state.emulates(state.host.options.srq,
+                        [&] { return state.host.capabilities.has_srq(); })) {
+      fail(error);
+    }
+    attr = asked;
+  }
+  return emulate(state, pd, attr, srq_context);
+}
+
 ibv_srq* create_srq(ibv_pd* pd, ibv_srq_init_attr* init) {
   Context& state = Context::of(pd->context);
   return returning_object([&] {
-    if (!state.features().srq) return check(state.vendor().create_srq(pd, init));
-    return emulate(state, pd, init->attr, init->srq_context);
+    return create_basic(state, pd, init->attr, init->srq_context,
+                        [&] { return state.vendor().create_srq(pd, init); });
   });
 }
 
@@ -26,13 +43,21 @@ ibv_srq* create_srq_ex(ibv_context* context, ibv_srq_init_attr_ex* init) {
   return returning_object([&] {
     const auto has = [&](uint32_t field) { return (init->comp_mask & field) != 0; };
     const ibv_srq_type type = has(IBV_SRQ_INIT_ATTR_TYPE) ? init->srq_type : IBV_SRQT_BASIC;
-    const bool xrc = type == IBV_SRQT_XRC && state.features().xrc;
-    if (!xrc && (type != IBV_SRQT_BASIC || !state.features().srq)) {
-      return check(state.vendor().create_srq_ex(context, init));
+    const auto create_real = [&] {
+      if (!has(IBV_SRQ_INIT_ATTR_CQ)) return state.vendor().create_srq_ex(context, init);
+      const RealCqIn swap(init->cq);
+      return state.vendor().create_srq_ex(context, init);
+    };
+    const bool emulated = type == IBV_SRQT_BASIC ? state.features().srq
+                                                 : type == IBV_SRQT_XRC && state.features().xrc;
+    const bool is_known = init->comp_mask < IBV_SRQ_INIT_ATTR_RESERVED;
+    const bool has_pd = has(IBV_SRQ_INIT_ATTR_PD) && init->pd != nullptr;
+    if (type == IBV_SRQT_BASIC && is_known && has_pd) {
+      return create_basic(state, init->pd, init->attr, init->srq_context, create_real);
     }
-    if (init->comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED) fail(EOPNOTSUPP);
-    if (!has(IBV_SRQ_INIT_ATTR_PD) || init->pd == nullptr) fail(EINVAL);
-    if (!xrc) return emulate(state, init->pd, init->attr, init->srq_context);
+    if (!emulated) return check(create_real());
+    if (!is_known) fail(EOPNOTSUPP);
+    if (!has_pd) fail(EINVAL);
     if (!has(IBV_SRQ_INIT_ATTR_XRCD) || !has(IBV_SRQ_INIT_ATTR_CQ)) fail(EINVAL);
     return state.keep(std::make_unique<XrcSrq>(state.pool.get(), state.domain(init->xrcd),
                                                state.cqs.shadow(init->cq), *init));

@@ -113,13 +113,16 @@ std::optional<OpLayout> OpLayout::probe(void* library, SetOps set_ops) {
   VERBSHIM_PUBLIC(context, close_xrcd);
   VERBSHIM_PUBLIC(context, create_qp_ex);
   VERBSHIM_PUBLIC(context, create_srq_ex);
+  VERBSHIM_PUBLIC(context, create_wq);
   VERBSHIM_PUBLIC(context, get_srq_num);
+  VERBSHIM_PUBLIC(context, modify_cq);
   VERBSHIM_PUBLIC(context, modify_qp_rate_limit);
   VERBSHIM_PUBLIC(context, open_qp);
   VERBSHIM_PUBLIC(context, open_xrcd);
   VERBSHIM_PUBLIC(context, post_srq_ops);
   VERBSHIM_PUBLIC(context, query_device_ex);
   VERBSHIM_PUBLIC(context, reg_dm_mr);
+  VERBSHIM_COMPAT(alloc_pd);
   VERBSHIM_COMPAT(async_event);
   VERBSHIM_COMPAT(attach_mcast);
   VERBSHIM_COMPAT(cq_event);

@@ -46,6 +46,7 @@ SetOps real_set_ops;
 void (*real_uninit_context)(verbs_context*);
 
 void set_ops(verbs_context* context, const void* table) {
+  vendor_will_set_ops(layout.context_of(context));
   real_set_ops(context, table);
   vendor_set_ops(platform, layout.context_of(context), layout.read(table));
 }

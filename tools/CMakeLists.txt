@@ -4,7 +4,7 @@ find_package(nlohmann_json REQUIRED)
 add_library(verbshim_counter_reader STATIC counter_reader.cpp)
 
 add_executable(verbshim_command check.cpp child.cpp features.cpp installation.cpp json.cpp loopback.cpp main.cpp
-               run.cpp stats.cpp status.cpp text.cpp)
+               run.cpp stats.cpp status.cpp text.cpp traffic.cpp)
 set_target_properties(verbshim_command PROPERTIES
                       OUTPUT_NAME verbshim UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(verbshim_command PRIVATE verbshim_counter_reader verbshim_settings CLI11::CLI11

@@ -24,11 +24,8 @@ std::string locked_memory_limit() {
   return settings::format_number(limit.rlim_cur, settings::kBytes);
 }
 
-void emulate_only(const Feature* wanted) {
-  for (const Feature& feature : kFeatures) {
-    setenv(settings::variable_of(*settings::find_setting(feature.key)).c_str(),
-           &feature == wanted ? feature.forcing : "off", 1);
-  }
+void start_test_of(const Feature* feature) {
+  emulate_only(feature);
   setenv("VERBSHIM_LOG", "debug", 1);
 }
 
@@ -36,7 +33,7 @@ void emulate_only(const Feature* wanted) {
 std::string remark_with_auto(const Feature& feature, const CheckRequest& where,
                              const std::string& plugin) {
   const ChildResult child = in_child([&] {
-    emulate_only(nullptr);
+    start_test_of(nullptr);
     setenv(settings::variable_of(*settings::find_setting(feature.key)).c_str(), "auto", 1);
     load_plugin(plugin);
     return Words{feature.probe(Workbench(open_device(where.device)))};
@@ -47,7 +44,7 @@ std::string remark_with_auto(const Feature& feature, const CheckRequest& where,
 // A null `feature` stands for plain RC.
 TestResult test(const Feature* feature, const CheckRequest& where, const std::string& plugin) {
   ChildResult child = in_child([&] {
-    emulate_only(feature);
+    start_test_of(feature);
     if (feature == nullptr) return Words{test_plain_rc(where)};
     load_plugin(plugin);
     return Words{feature->test(where)};
@@ -67,7 +64,7 @@ TestResult test(const Feature* feature, const CheckRequest& where, const std::st
 DeviceCheck check_device(const Device& device, CheckRequest where, const std::string& plugin) {
   where.device = device.name;
   const ChildResult route = in_child([&] {
-    emulate_only(nullptr);
+    start_test_of(nullptr);
     return Words{
         find_route(open_device(device.name).get(), where.port, where.gid_index).description};
   });

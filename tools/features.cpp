@@ -1,146 +1,108 @@
 #include "tools/features.h"
 
-#include <unistd.h>
-
-#include <algorithm>
-#include <chrono>
+#include <cstdlib>
+#include <list>
 #include <optional>
-#include <span>
 #include <stdexcept>
+
+#include "provider/settings/catalog.h"
+#include "tools/traffic.h"
 
 namespace verbshim::tools {
 namespace {
-
-constexpr uint32_t kGrhBytes = 40;
-// Around the sizes at which a message needs another packet, or takes another path in the plugin.
-constexpr std::array<uint32_t, 8> kSizes{1, 63, 256, 1025, 4096, 8192, 8193, 40000};
-constexpr uint32_t kSlotBytes = kGrhBytes + kSizes.back();
-constexpr uint32_t kRounds = 4;
-
-ibv_wc await_success(ibv_cq* cq, const std::string& what) {
-  constexpr std::chrono::seconds kPatience{15};
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
-  ibv_wc completion{};
-  int count = 0;
-  while ((count = ibv_poll_cq(cq, 1, &completion)) == 0) {
-    if (std::chrono::steady_clock::now() > deadline) {
-      throw std::runtime_error(what + " did not complete in " + std::to_string(kPatience.count()) +
-                               " s");
-    }
-    usleep(100);
-  }
-  if (count < 0) throw std::runtime_error("ibv_poll_cq failed");
-  if (completion.status != IBV_WC_SUCCESS) {
-    throw std::runtime_error(what + " failed: " + ibv_wc_status_str(completion.status));
-  }
-  return completion;
-}
-
-// One way for messages to go. They are received through `srq` if there is one.
-struct Path {
-  ibv_qp* sender;
-  ibv_qp* receiver;
-  ibv_srq* srq;
-  ibv_send_wr addressing{};
-};
-
-// Sends bursts of distinct messages and verifies every byte of them.
-class Traffic {
- public:
-  explicit Traffic(const Workbench& bench)
-      : bench_(bench),
-        memory_(2 * kSizes.size() * kSlotBytes),
-        region_(own(
-            ibv_reg_mr(bench.pd.get(), memory_.data(), memory_.size(), int{IBV_ACCESS_LOCAL_WRITE}),
-            ibv_dereg_mr, "ibv_reg_mr")) {}
-
-  std::string exercise(std::span<const Path> paths) {
-    for (uint32_t round = 0; round < kRounds; ++round) {
-      const Path& path = paths[round % paths.size()];
-      for (size_t i = 0; i < kSizes.size(); ++i) post_receive(path, i);
-      for (size_t i = 0; i < kSizes.size(); ++i) post_send(path, i);
-      for (size_t i = 0; i < kSizes.size(); ++i) await_success(bench_.send_cq.get(), "a send");
-      for (size_t i = 0; i < kSizes.size(); ++i) verify(path, i);
-    }
-    return std::to_string(kRounds * kSizes.size()) + " messages of " +
-           std::to_string(kSizes.front()) + " to " + std::to_string(kSizes.back()) +
-           " bytes verified";
-  }
-
- private:
-  uint8_t* outgoing(size_t index) { return &memory_[2 * index * kSlotBytes]; }
-  uint8_t* incoming(size_t index) { return outgoing(index) + kSlotBytes; }
-  ibv_sge sge(const uint8_t* data, uint32_t length) const {
-    return {reinterpret_cast<uintptr_t>(data), length, region_->lkey};
-  }
-
-  void post_receive(const Path& path, size_t index) {
-    ibv_sge buffer = sge(incoming(index), kSlotBytes);
-    ibv_recv_wr request{.wr_id = index, .next = nullptr, .sg_list = &buffer, .num_sge = 1};
-    ibv_recv_wr* bad = nullptr;
-    must(path.srq != nullptr ? ibv_post_srq_recv(path.srq, &request, &bad)
-                             : ibv_post_recv(path.receiver, &request, &bad),
-         "posting a receive");
-  }
-
-  void post_send(const Path& path, size_t index) {
-    std::generate_n(outgoing(index), kSizes[index], [this] {
-      noise_ = noise_ * 1664525 + 1013904223;
-      return noise_ >> 24;
-    });
-    ibv_sge buffer = sge(outgoing(index), kSizes[index]);
-    ibv_send_wr request = path.addressing;
-    request.opcode = IBV_WR_SEND;
-    request.sg_list = &buffer;
-    request.num_sge = 1;
-    ibv_send_wr* bad = nullptr;
-    must(ibv_post_send(path.sender, &request, &bad), "ibv_post_send");
-  }
-
-  void verify(const Path& path, size_t index) {
-    const std::string name = "the receive of " + std::to_string(kSizes[index]) + " bytes";
-    const ibv_wc completion = await_success(bench_.receive_cq.get(), name);
-    const auto expect = [&](bool holds, const char* fault) {
-      if (!holds) throw std::runtime_error(name + " " + fault);
-    };
-    const uint32_t header = path.sender->qp_type == IBV_QPT_UD ? kGrhBytes : 0;
-    expect(completion.wr_id == index, "came out of order");
-    expect(completion.qp_num == path.receiver->qp_num, "names the wrong queue pair");
-    expect(completion.byte_len == header + kSizes[index], "has the wrong length");
-    expect(std::equal(outgoing(index), outgoing(index) + kSizes[index], incoming(index) + header),
-           "holds wrong data");
-  }
-
-  const Workbench& bench_;
-  std::vector<uint8_t> memory_;
-  Owned<ibv_mr> region_;
-  uint32_t noise_ = 1;
-};
 
 void join(ibv_qp* one, ibv_qp* other, const Route& route) {
   activate(one, route, other->qp_num);
   activate(other, route, one->qp_num);
 }
 
-std::string test_connections(const CheckRequest& where, bool shared) {
-  Owned<ibv_context> context = open_device(where.device);
-  const Route route = find_route(context.get(), where.port, where.gid_index);
-  std::optional<ConnectionManager> manager;
-  if (context->device->transport_type == IBV_TRANSPORT_IWARP) {
-    context = manager.emplace(where.device).context();
+// RC connections of one port to itself, made as its transport requires.
+class RcLoopback {
+ public:
+  RcLoopback(const CheckRequest& where, const OptionalVerbs& verbs)
+      : bench(open(where), verbs), traffic(bench) {}
+
+  Path connect(ibv_srq* srq = nullptr) {
+    const Link& link = links_.emplace_back(
+        manager_ ? manager_->connect(bench, srq)
+                 : Link{bench.make_qp(IBV_QPT_RC), bench.make_qp(IBV_QPT_RC, srq)});
+    if (!manager_) join(link.sender.get(), link.receiver.get(), route_);
+    return {link.sender.get(), link.receiver.get(), srq};
   }
-  const Workbench bench(std::move(context));
-  Traffic traffic(bench);
-  const Owned<ibv_srq> srq = shared ? bench.make_srq() : nullptr;
-  std::array<Link, 2> links;
-  std::vector<Path> paths;
-  for (Link& link : links) {
-    link = manager ? manager->connect(bench, srq.get())
-                   : Link{bench.make_qp(IBV_QPT_RC), bench.make_qp(IBV_QPT_RC, srq.get())};
-    if (!manager) join(link.sender.get(), link.receiver.get(), route);
-    paths.push_back({link.sender.get(), link.receiver.get(), srq.get()});
+
+  std::string exercise_two_connections() {
+    const std::array paths{connect(shared.get()), connect(shared.get())};
+    return traffic.exercise(paths) + " on 2 connections";
   }
-  return traffic.exercise(paths) + " on 2 connections";
+
+ private:
+  Owned<ibv_context> open(const CheckRequest& where) {
+    Owned<ibv_context> context = open_device(where.device);
+    route_ = find_route(context.get(), where.port, where.gid_index);
+    if (context->device->transport_type != IBV_TRANSPORT_IWARP) return context;
+    return manager_.emplace(where.device).context();
+  }
+
+  Route route_;
+  std::optional<ConnectionManager> manager_;
+
+ public:
+  const Workbench bench;
+  Traffic traffic;
+  Owned<ibv_srq> shared;
+
+ private:
+  std::list<Link> links_;
+};
+
+constexpr OptionalVerbs kCqEx{.cq_ex = true};
+constexpr OptionalVerbs kQpEx{.qp_ex = true};
+constexpr OptionalVerbs kInlineData{.inline_bytes = 63};
+
+template <const OptionalVerbs& kVerbs>
+std::string test_connections(const CheckRequest& where) {
+  return RcLoopback(where, kVerbs).exercise_two_connections();
+}
+
+std::string test_srq(const CheckRequest& where) {
+  RcLoopback loopback(where, {});
+  loopback.shared = loopback.bench.make_srq();
+  return loopback.exercise_two_connections();
+}
+
+void grow(ibv_cq* cq) {
+  const int entries = 4 * cq->cqe;
+  must(ibv_resize_cq(cq, entries), "ibv_resize_cq");
+  if (cq->cqe < entries) throw std::runtime_error("the CQ is smaller than was asked for");
+}
+
+std::string test_cq_resize(const CheckRequest& where) {
+  RcLoopback loopback(where, {});
+  const std::array before{loopback.connect(), loopback.connect()};
+  loopback.traffic.send_burst(before[0]);
+  grow(loopback.bench.receive_cq.get());
+  const std::array paths{loopback.connect(), before[1]};
+  loopback.traffic.verify_burst(before[0]);
+  return loopback.traffic.exercise(paths) + " after growing a CQ in use";
+}
+
+ibv_qp_attr query(ibv_qp* qp) {
+  ibv_qp_attr attributes{};
+  ibv_qp_init_attr created{};
+  must(ibv_query_qp(qp, &attributes, IBV_QP_STATE | IBV_QP_CAP, &created), "ibv_query_qp");
+  if (created.send_cq != qp->send_cq || attributes.cap.max_send_wr < Workbench::kDepth) {
+    throw std::runtime_error("ibv_query_qp describes another queue pair");
+  }
+  return attributes;
+}
+
+std::string test_query_qp(const CheckRequest& where) {
+  RcLoopback loopback(where, {});
+  const Path path = loopback.connect();
+  if (query(path.sender).qp_state != IBV_QPS_RTS) {
+    throw std::runtime_error("a connected queue pair is not in RTS");
+  }
+  return loopback.traffic.exercise({&path, 1}) + " after a query";
 }
 
 std::string test_rd(const CheckRequest& where) {
@@ -201,15 +163,63 @@ std::string probe_rd(const Workbench& bench) {
   return "";
 }
 
+template <const OptionalVerbs& kVerbs>
+std::string probe_with(const Workbench& bench) {
+  const Workbench with(Owned<ibv_context>(bench.context.get(), [](ibv_context*) {}), kVerbs);
+  const Owned<ibv_qp> qp = with.make_qp(IBV_QPT_RC);
+  if (kVerbs.qp_ex && ibv_qp_to_qp_ex(qp.get()) == nullptr) fail("ibv_qp_to_qp_ex", EOPNOTSUPP);
+  return "";
+}
+
+std::string probe_inline_data(const Workbench& bench) {
+  // Returns the bytes that are granted.
+  const auto ask_for = [&](uint32_t bytes) {
+    ibv_qp_init_attr_ex attributes = bench.describe_qp(IBV_QPT_RC);
+    attributes.cap.max_inline_data = bytes;
+    const Owned<ibv_qp> qp(ibv_create_qp_ex(bench.context.get(), &attributes), ibv_destroy_qp);
+    return qp ? attributes.cap.max_inline_data : 0;
+  };
+  constexpr uint32_t kMoreThanAnyWqeHolds = 1 << 20;
+  if (ask_for(1) == 0) throw std::runtime_error("the device grants none");
+  if (ask_for(kMoreThanAnyWqeHolds) >= kMoreThanAnyWqeHolds) {
+    throw std::runtime_error("the device ignores it");
+  }
+  return "";
+}
+
+std::string probe_cq_resize(const Workbench& bench) {
+  grow(bench.receive_cq.get());
+  return "";
+}
+
+std::string probe_query_qp(const Workbench& bench) {
+  query(bench.make_qp(IBV_QPT_RC).get());
+  return "";
+}
+
 }  // namespace
 
-const std::array<Feature, 3> kFeatures{{
-    {"srq", "always", "emulating an SRQ", probe_srq,
-     [](const CheckRequest& where) { return test_connections(where, true); }},
+const std::array<Feature, 8> kFeatures{{
+    {"srq", "always", "emulating an SRQ", probe_srq, test_srq},
     {"xrc", "always", "emulating XRC", probe_xrc, test_xrc},
     {"rd", "require", "reliable datagrams on queue pair", probe_rd, test_rd},
+    {"cq_ex", "always", "emulating ibv_create_cq_ex", probe_with<kCqEx>, test_connections<kCqEx>},
+    {"qp_ex", "always", "emulating ibv_qp_ex", probe_with<kQpEx>, test_connections<kQpEx>},
+    {"cq_resize", "always", "emulating ibv_resize_cq", probe_cq_resize, test_cq_resize},
+    {"inline_data", "always", "emulating inline data", probe_inline_data,
+     test_connections<kInlineData>},
+    {"query_qp", "always", "emulating ibv_query_qp", probe_query_qp, test_query_qp},
 }};
 
-std::string test_plain_rc(const CheckRequest& where) { return test_connections(where, false); }
+void emulate_only(const Feature* wanted) {
+  for (const Feature& feature : kFeatures) {
+    setenv(settings::variable_of(*settings::find_setting(feature.key)).c_str(),
+           &feature == wanted ? feature.forcing : "off", 1);
+  }
+}
+
+std::string test_plain_rc(const CheckRequest& where) {
+  return RcLoopback(where, {}).exercise_two_connections();
+}
 
 }  // namespace verbshim::tools

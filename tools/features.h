@@ -19,7 +19,10 @@ struct Feature {
   std::string (*test)(const CheckRequest& where);
 };
 
-extern const std::array<Feature, 3> kFeatures;
+extern const std::array<Feature, 8> kFeatures;
+
+// Sets the environment so that this feature is forced on and the others are off. It may be null.
+void emulate_only(const Feature* wanted);
 
 // The same test with nothing to emulate, which tells the device's faults from the plugin's.
 std::string test_plain_rc(const CheckRequest& where);

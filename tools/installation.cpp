@@ -1,5 +1,7 @@
 #include "tools/installation.h"
 
+#include "tools/features.h"
+
 #include <dlfcn.h>
 #include <link.h>
 #include <unistd.h>
@@ -70,7 +72,7 @@ Words describe(ibv_device* device) {
 // Returns the plugin's path, then three words for each device.
 Words list_devices() {
   // A fault in the plugin's hooks must not hide the devices.
-  for (const char* name : {"VERBSHIM_SRQ", "VERBSHIM_XRC", "VERBSHIM_RD"}) setenv(name, "off", 1);
+  emulate_only(nullptr);
   const Owned<ibv_device*> list(ibv_get_device_list(nullptr), ibv_free_device_list);
   if (!list && errno != ENOSYS) fail("ibv_get_device_list", errno);
   Words answer{loaded_plugin()};

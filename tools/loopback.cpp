@@ -43,8 +43,8 @@ int best_gid(ibv_context* context, uint8_t port, int table_length) {
 }
 
 Owned<ibv_qp> attach_qp(rdma_cm_id* id, const Workbench& bench, ibv_srq* srq) {
-  ibv_qp_init_attr attributes = bench.describe_qp(IBV_QPT_RC, srq);
-  must(rdma_create_qp(id, bench.pd.get(), &attributes), "rdma_create_qp");
+  ibv_qp_init_attr_ex attributes = bench.describe_qp(IBV_QPT_RC, srq);
+  must(rdma_create_qp_ex(id, &attributes), "rdma_create_qp");
   return {id->qp, [id](ibv_qp*) { rdma_destroy_qp(id); }};
 }
 
@@ -60,30 +60,42 @@ Owned<ibv_context> open_device(const std::string& name) {
   fail("ibv_open_device", ENODEV);
 }
 
-Workbench::Workbench(Owned<ibv_context> opened)
-    : context(std::move(opened)),
+Workbench::Workbench(Owned<ibv_context> opened, const OptionalVerbs& wanted)
+    : verbs(wanted),
+      context(std::move(opened)),
       pd(own(ibv_alloc_pd(context.get()), ibv_dealloc_pd, "ibv_alloc_pd")) {
   for (Owned<ibv_cq>* cq : {&send_cq, &receive_cq}) {
-    *cq = own(ibv_create_cq(context.get(), 4 * kDepth, nullptr, nullptr, 0), ibv_destroy_cq,
-              "ibv_create_cq");
+    ibv_cq_init_attr_ex attributes{};
+    attributes.cqe = 4 * kDepth;
+    attributes.wc_flags = IBV_WC_STANDARD_FLAGS;
+    *cq = verbs.cq_ex ? own(ibv_cq_ex_to_cq(ibv_create_cq_ex(context.get(), &attributes)),
+                            ibv_destroy_cq, "ibv_create_cq_ex")
+                      : own(ibv_create_cq(context.get(), 4 * kDepth, nullptr, nullptr, 0),
+                            ibv_destroy_cq, "ibv_create_cq");
   }
 }
 
-ibv_qp_init_attr Workbench::describe_qp(ibv_qp_type type, ibv_srq* srq) const {
+ibv_qp_init_attr_ex Workbench::describe_qp(ibv_qp_type type, ibv_srq* srq) const {
   const bool receives = srq == nullptr && type != IBV_QPT_XRC_SEND;
-  ibv_qp_init_attr attributes{};
+  ibv_qp_init_attr_ex attributes{};
   attributes.send_cq = send_cq.get();
   attributes.recv_cq = type == IBV_QPT_XRC_SEND ? nullptr : receive_cq.get();
   attributes.srq = srq;
-  attributes.cap = {kDepth, receives ? kDepth : 0, 1, receives ? 1U : 0, 0};
+  attributes.cap = {kDepth, receives ? kDepth : 0, 1, receives ? 1U : 0, verbs.inline_bytes};
   attributes.qp_type = type;
   attributes.sq_sig_all = 1;
+  attributes.comp_mask = IBV_QP_INIT_ATTR_PD;
+  attributes.pd = pd.get();
+  if (verbs.qp_ex) {
+    attributes.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    attributes.send_ops_flags = IBV_QP_EX_WITH_SEND;
+  }
   return attributes;
 }
 
 Owned<ibv_qp> Workbench::make_qp(ibv_qp_type type, ibv_srq* srq) const {
-  ibv_qp_init_attr attributes = describe_qp(type, srq);
-  return own(ibv_create_qp(pd.get(), &attributes), ibv_destroy_qp, "ibv_create_qp");
+  ibv_qp_init_attr_ex attributes = describe_qp(type, srq);
+  return own(ibv_create_qp_ex(context.get(), &attributes), ibv_destroy_qp, "ibv_create_qp");
 }
 
 Owned<ibv_srq> Workbench::make_srq() const {

@@ -32,18 +32,26 @@ inline void must(int result, const char* what) {
 
 Owned<ibv_context> open_device(const std::string& name);
 
+// The verbs that a workbench's objects are made for, beyond those that every device has.
+struct OptionalVerbs {
+  bool cq_ex = false;
+  bool qp_ex = false;
+  uint32_t inline_bytes = 0;
+};
+
 // An open device with a protection domain, and a completion queue for each direction.
 struct Workbench {
   static constexpr uint32_t kDepth = 16;
 
-  explicit Workbench(Owned<ibv_context> opened);
+  explicit Workbench(Owned<ibv_context> opened, const OptionalVerbs& wanted = {});
 
-  [[nodiscard]] ibv_qp_init_attr describe_qp(ibv_qp_type type, ibv_srq* srq = nullptr) const;
+  [[nodiscard]] ibv_qp_init_attr_ex describe_qp(ibv_qp_type type, ibv_srq* srq = nullptr) const;
   [[nodiscard]] Owned<ibv_qp> make_qp(ibv_qp_type type, ibv_srq* srq = nullptr) const;
   [[nodiscard]] Owned<ibv_srq> make_srq() const;
   [[nodiscard]] Owned<ibv_xrcd> make_xrcd() const;
   [[nodiscard]] Owned<ibv_srq> make_xrc_srq(ibv_xrcd* xrcd) const;
 
+  OptionalVerbs verbs;
   Owned<ibv_context> context;
   Owned<ibv_pd> pd;
   Owned<ibv_cq> send_cq;

@@ -102,9 +102,11 @@ void print_text(const CheckReport& report) {
   for (const DeviceCheck& check : report.devices) {
     print_heading(describe(check.device));
     if (!check.address.empty()) print_line("  " + check.address);
+    size_t width = 0;
+    for (const TestResult& test : check.tests) width = std::max(width, test.name.size());
     for (const TestResult& test : check.tests) {
       std::string name = test.name;
-      name.resize(std::max<size_t>(name.size(), 3), ' ');
+      name.resize(width, ' ');
       print_line("  " + name + (test.passed ? "  passed  " : "  FAILED  ") + test.detail);
       for (const std::string& line : test.log) print_line("    | " + line);
     }

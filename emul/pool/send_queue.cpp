@@ -52,6 +52,7 @@ SendQueue::SendQueue(const Device& device, CompletionQueue& cq, ibv_qp_cap& cap,
     : cq_(cq),
       capacity_(granted(device, cap).max_send_wr),
       max_sge_(cap.max_send_sge),
+      max_read_sge_(device.limits().max_sge_rd > 0 ? device.limits().max_sge_rd : max_sge_),
       max_inline_(cap.max_inline_data),
       has_atomics_(device.limits().atomic_cap != IBV_ATOMIC_NONE),
       always_flags_(signal_all ? IBV_SEND_SIGNALED : 0),
@@ -86,7 +87,7 @@ int SendQueue::check_unusual(const ibv_send_wr& wr) const {
     case IBV_WR_RDMA_WRITE_WITH_IMM:
       return is_inline && length_of(wr) > max_inline_ ? EINVAL : 0;
     case IBV_WR_RDMA_READ:
-      return is_inline ? EINVAL : 0;
+      return is_inline || static_cast<uint32_t>(wr.num_sge) > max_read_sge_ ? EINVAL : 0;
     default:
       return is_atomic(wr.opcode) && has_atomics_ && !is_inline && length_of(wr) >= kAtomicBytes
                  ? 0

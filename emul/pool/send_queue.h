@@ -115,6 +115,7 @@ class SendQueue {
   CompletionQueue& cq_;
   const uint32_t capacity_;
   const uint32_t max_sge_;
+  const uint32_t max_read_sge_;
   const uint32_t max_inline_;
   const bool has_atomics_;
   const unsigned always_flags_;

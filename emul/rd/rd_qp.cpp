@@ -268,7 +268,7 @@ void RdQp::enter(ibv_qp_state before, ibv_qp_state state) {
 void RdQp::query(ibv_qp_attr& attr, int /*mask*/, ibv_qp_init_attr& init) {
   const Guard guard(pool_->lock());
   attr = attr_;
-  describe(init);
+  describe(attr, init);
   init.cap = attr.cap = cap_;
   init.sq_sig_all = signal_all_ ? 1 : 0;
 }

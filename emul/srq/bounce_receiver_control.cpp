@@ -274,14 +274,7 @@ Time BounceReceiver::housekeep_unlocked(Time now) {
 }
 
 Owned<ibv_qp> BounceReceiver::spend_arming(ibv_cq* lane) try {
-  // Flushing a receive needs no connection.
-  const Device& device = host_.device;
-  ibv_qp_cap cap{1, 1, 1, 1, 0};
-  Owned<ibv_qp> qp = device.create_hidden_qp(pd_, lane, lane, cap);
-  check(device.move_to_init(qp.get(), 1));
-  check(post_empty_receive(device, qp.get(), reinterpret_cast<uintptr_t>(&own_slot_)));
-  check(device.move_to(qp.get(), IBV_QPS_ERR));
-  return qp;
+  return flush_a_receive(host_.device, pd_, lane, reinterpret_cast<uintptr_t>(&own_slot_));
 } catch (const std::exception& error) {
   log(LogLevel::info, "%s: the next completion event may be unsolicited: %s", host_.device.name(),
       error.what());

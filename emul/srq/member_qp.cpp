@@ -41,7 +41,7 @@ void MemberQp::close() {
 void MemberQp::query(ibv_qp_attr& attr, int mask, ibv_qp_init_attr& init) {
   check(host_.device.query(real(), attr, mask, init));
   if (rnr_) rnr_->show(attr);
-  describe(init);
+  describe(attr, init);
   for (ibv_qp_cap* cap : {&attr.cap, &init.cap}) {
     cap->max_recv_wr = 0;
     cap->max_recv_sge = 0;

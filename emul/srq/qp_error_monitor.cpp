@@ -117,7 +117,10 @@ bool QpErrorMonitor::seems_alive(ControlSection& section, const Member& member) 
   ibv_qp_init_attr init{};
   const auto query = [&] { return host_.device.query(member.qp, attr, IBV_QP_STATE, init); };
   if (section.unlocked(query) != 0 || attr.qp_state == IBV_QPS_RESET) {
-    // The device does not tell. UC and UD stop only their send queue.
+    // The device does not tell, though mana's provider keeps this field true.
+    if (std::atomic_ref(member.qp->state).load(std::memory_order_relaxed) == IBV_QPS_ERR)
+      return false;
+    // UC and UD stop only their send queue.
     return member.lossy() || member.posted != 0 || member.was_reset;
   }
   return attr.qp_state != IBV_QPS_ERR;

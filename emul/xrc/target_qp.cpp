@@ -40,7 +40,7 @@ void XrcTargetQp::close() {
 void XrcTargetQp::query(ibv_qp_attr& attr, int /*mask*/, ibv_qp_init_attr& init) {
   attr = domain_.query_target(proxy_.qp.qp_num);
   init = {};
-  describe(init);
+  describe(attr, init);
 }
 
 }  // namespace verbshim

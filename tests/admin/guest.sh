@@ -54,7 +54,7 @@ status_says_why_the_plugin_does_not_load() {
 check_passes() {
   report passing no_srq as_user verbshim check -d "$1"
   expect_equal "the exit status" "$STATUS" 0
-  expect_equal "tests passed" "$(grep -cE '^  (rc|srq|xrc|rd) +passed' "$LOGS/passing.log")" 4
+  expect_equal "tests passed" "$(grep -cE '^  [a-z_]+ +passed' "$LOGS/passing.log")" 9
 }
 
 check_can_fail() {

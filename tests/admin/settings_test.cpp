@@ -59,11 +59,15 @@ TEST_F(Settings, EveryOptionHasItsKey) {
   const Resolved resolved = read(
       "srq=always\nxrc=off\nrd=prefer\nsrq_min_buffer=1M\nsrq_budget=2G\nsrq_depth=full\n"
       "srq_full_budget=3K\nsrq_lend=off\nsrq_lend_min=5\npool_size=7\npool_ports=10-20\n"
-      "pool_allow=10.0.0.0/8\npool_idle=2min\nrd_timeout=3s\nrd_linger=4ms\nlog=debug");
+      "pool_allow=10.0.0.0/8\npool_idle=2min\nrd_timeout=3s\nrd_linger=4ms\nlog=debug\n"
+      "cq_ex=off\nqp_ex=always\ncq_resize=off\ninline_data=always\nquery_qp=off");
   // A new field of Options stops this from compiling until it has a setting and a line here.
-  const auto& [srq, xrc, rd, min_buffer, budget, depth, full_budget, lend, lend_min, pool_size,
-               ports, allow, idle, timeout, linger] = static_cast<const Options&>(resolved.values);
+  const auto& [srq, xrc, rd, cq_ex, qp_ex, cq_resize, inline_data, query_qp, min_buffer, budget,
+               depth, full_budget, lend, lend_min, pool_size, ports, allow, idle, timeout, linger] =
+      static_cast<const Options&>(resolved.values);
   EXPECT_TRUE(srq == Emulation::always && xrc == Emulation::off && rd == RdMode::prefer);
+  EXPECT_TRUE(cq_ex == Emulation::off && qp_ex == Emulation::always && cq_resize == Emulation::off);
+  EXPECT_TRUE(inline_data == Emulation::always && query_qp == Emulation::off);
   EXPECT_TRUE(min_buffer == 1048576 && budget == 2147483648 && full_budget == 3072);
   EXPECT_TRUE(depth == SrqDepth::full && lend == Emulation::off && lend_min == 5);
   EXPECT_TRUE(pool_size == 7 && ports.first == 10 && ports.last == 20);

@@ -161,7 +161,7 @@ void add_cq_ops(Ops& ops) {
   const ibv_context_ops& slots = ops.slots.context.ops;
   const Personality& personality = network().personality;
   ops.set(slots._compat_create_cq, create_cq);
-  if (personality.has_extended_verbs) ops.set(slots._compat_create_cq, create_cq_ex, 1);
+  if (personality.has_cq_ex) ops.set(slots._compat_create_cq, create_cq_ex, 1);
   if (personality.resizes_cq) ops.set(slots._compat_resize_cq, resize_cq);
   ops.set(slots._compat_destroy_cq, destroy_cq);
   ops.set(slots.poll_cq, poll_cq);

@@ -173,6 +173,8 @@ struct Qp : ibv_qp_ex {
   bool awaits_first_message;  // On iWARP the accepting side may not send first.
   enum class Wait { nothing, delay, receive, peer } waits_for;
   std::optional<Timers::iterator> timer;
+  std::optional<Timers::iterator> flush_timer;
+  bool failed_by_reset;
   uint64_t iwarp_cm_id;
 
   bool release();

@@ -35,7 +35,11 @@ bool takes_work(const Qp& qp, ibv_qp_state earliest) {
 }
 
 void flush_if_failed(Qp& qp) {
-  if (qp.attr.qp_state != IBV_QPS_ERR) return;
+  if (qp.attr.qp_state != IBV_QPS_ERR || qp.flush_timer) return;
+  if (network().personality.flush_needs_state_field &&
+      __atomic_load_n(&qp.qp_base.state, __ATOMIC_RELAXED) != IBV_QPS_ERR) {
+    return;
+  }
   flush(qp, network().personality.flush_raises_event ? Wakes::solicited : Wakes::nobody);
 }
 
@@ -70,6 +74,10 @@ bool set_payload(const Qp& qp, Send& send, const ibv_sge* parts, size_t count) {
 int check(const Qp& qp, Send& send) {
   const ibv_qp_type type = qp.qp_base.qp_type;
   if (!takes_work(qp, IBV_QPS_RTS) || !has_opcode(type, send.wr.opcode)) return EINVAL;
+  if (send.wr.opcode == IBV_WR_RDMA_READ &&
+      send.buffers.count > network().personality.max_read_sge) {
+    return EINVAL;
+  }
   if (type != IBV_QPT_UD) return 0;
   if (send.wr.wr.ud.ah == nullptr) return EINVAL;
   send.datagram_path = own<Ah>(send.wr.wr.ud.ah).path;
@@ -80,6 +88,7 @@ int add_send(Qp& qp, const ibv_send_wr& wr) {
   if (qp.send_slots_used == qp.attr.cap.max_send_wr) return ENOMEM;
   Send& send = qp.sends.push();
   send.wr = wr;
+  if (!network().personality.honours_inline) send.wr.send_flags &= ~IBV_SEND_INLINE;
   const int error = set_payload(qp, send, wr.sg_list, wr.num_sge) ? check(qp, send) : EINVAL;
   if (error != 0) {
     qp.sends.truncate(qp.sends.size() - 1);

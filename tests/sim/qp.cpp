@@ -13,7 +13,7 @@ constexpr uint32_t extended_qp_flag = 2;
 bool fits(const ibv_qp_cap& cap) {
   return cap.max_send_wr <= max_queue_depth && cap.max_recv_wr <= max_queue_depth &&
          cap.max_send_sge <= max_sge && cap.max_recv_sge <= network().personality.max_recv_sge &&
-         cap.max_inline_data <= max_inline;
+         (cap.max_inline_data <= max_inline || !network().personality.honours_inline);
 }
 
 uint64_t supported_send_ops(ibv_qp_type type) {
@@ -32,7 +32,8 @@ ibv_qp* create_qp_ex(ibv_context* context, ibv_qp_init_attr_ex* init) {
   if (fails("create_qp")) return nullptr;
   const ibv_qp_type type = init->qp_type;
   const bool extended = (init->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0;
-  if ((type != IBV_QPT_RC && (is_iwarp() || (type != IBV_QPT_UC && type != IBV_QPT_UD))) ||
+  if ((type == IBV_QPT_RC && !network().personality.has_rc) ||
+      (type != IBV_QPT_RC && (is_iwarp() || (type != IBV_QPT_UC && type != IBV_QPT_UD))) ||
       (init->comp_mask & ~(IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)) != 0 ||
       (extended && (init->send_ops_flags & ~supported_send_ops(type)) != 0)) {
     return refuse(EOPNOTSUPP);
@@ -76,7 +77,10 @@ ibv_qp* create_qp(ibv_pd* pd, ibv_qp_init_attr* init) {
   std::memcpy(&extended, init, offsetof(ibv_qp_init_attr_ex, comp_mask));
   extended.comp_mask = IBV_QP_INIT_ATTR_PD;
   extended.pd = pd;
-  return create_qp_ex(pd->context, &extended);
+  if (!network().personality.creates_qp_through_ex) return create_qp_ex(pd->context, &extended);
+  ibv_qp* qp = verbs_get_ctx(pd->context)->create_qp_ex(pd->context, &extended);
+  init->cap = extended.cap;
+  return qp;
 }
 
 // Drops all work without completing it.
@@ -84,6 +88,7 @@ void clear(Qp& qp) {
   wake_peer(qp);
   break_iwarp_connection(qp);
   cancel(qp.timer);
+  cancel(qp.flush_timer);
   std::erase(network().runnable, &qp);
   qp.sends.truncate(0);
   qp.receives.truncate(0);
@@ -148,6 +153,13 @@ int modify_qp(ibv_qp* public_qp, ibv_qp_attr* attr, int mask) {
   if (fails("modify_qp")) return errno;
   Qp& qp = own<Qp>(public_qp);
   const ibv_qp_state to = (mask & IBV_QP_STATE) != 0 ? attr->qp_state : qp.attr.qp_state;
+  const Reset reset = network().personality.reset;
+  if (reset == Reset::is_ignored && to < IBV_QPS_RTS && qp.attr.qp_state >= IBV_QPS_RTS) return 0;
+  if (reset == Reset::fails && to == IBV_QPS_RESET && qp.attr.qp_state != IBV_QPS_RESET) {
+    qp.failed_by_reset = true;
+    fail(qp);
+  }
+  if (qp.failed_by_reset) return 0;
   if (!allowed(qp, *attr, mask, to)) return errno = EINVAL;
 
   const auto copy = [&](int flag, auto field) {
@@ -238,7 +250,7 @@ void add_qp_ops(Ops& ops) {
   const ibv_context_ops& slots = ops.slots.context.ops;
   const Personality& personality = network().personality;
   ops.set(slots._compat_create_qp, create_qp);
-  if (personality.has_extended_verbs) ops.set(ops.slots.create_qp_ex, create_qp_ex);
+  if (personality.has_qp_ex) ops.set(ops.slots.create_qp_ex, create_qp_ex);
   ops.set(slots._compat_modify_qp, modify_qp);
   if (personality.has_query_qp) ops.set(slots._compat_query_qp, query_qp);
   ops.set(slots._compat_destroy_qp, destroy_qp);

@@ -156,7 +156,9 @@ ibv_wc_status receive_message(Qp& sender, Send& send, Qp& receiver) {
 
 // Soft-iWARP ignores a queue pair's access flags, and so does this device on iWARP.
 uint8_t* open_remote(Qp& receiver, const ibv_sge& range, unsigned access) {
-  if (!is_iwarp() && (receiver.attr.qp_access_flags & access) == 0) return nullptr;
+  if (!is_iwarp() && network().personality.honours_access_flags &&
+      (receiver.attr.qp_access_flags & access) == 0)
+    return nullptr;
   return translate(receiver.qp_base.pd, range, access);
 }
 

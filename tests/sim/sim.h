@@ -17,36 +17,72 @@ constexpr int max_devices = 4096;
 
 enum class Link { roce_v2, roce_v1, infiniband, iwarp };
 
+enum class Reset {
+  clears,
+  fails,       // Once out of RESET the queue pair goes to the error state instead, for good.
+  is_ignored,  // From RTS on.
+};
+
+// What the device says about SRQs. It never makes one.
+enum class SrqClaim { none, without_sges, refused };
+
 struct Personality {
   const char* name = "plain";
   Link link = Link::roce_v2;
+  bool has_rc = true;
+  SrqClaim srq_claim = SrqClaim::none;
   uint32_t max_recv_sge = 8;
+  uint32_t max_read_sge = 8;
   bool posts_to_errored_qp = true;
-  bool flush_raises_event = true;  // For work posted to a queue pair that has already failed.
+  bool flush_raises_event = true;        // For work posted to a queue pair that has already failed.
+  bool flush_needs_state_field = false;  // Such work stays unless ibv_qp::state says ERR.
+  std::chrono::microseconds flush_delay{0};
+  Reset reset = Reset::clears;
+  bool loops_back = true;  // Whether a queue pair that is connected to itself gets its messages.
+  bool honours_access_flags = true;
+  bool honours_inline = true;
   bool resizes_cq = true;
   bool has_query_qp = true;
   bool has_async_event_op = false;  // Installed by a second call of verbs_set_ops.
-  bool has_extended_verbs = true;   // ibv_cq_ex and ibv_qp_ex.
-  bool purges_completions = false;  // Those of a queue pair that is reset or destroyed.
+  bool has_cq_ex = true;
+  bool has_qp_ex = true;
+  bool creates_qp_through_ex = false;  // create_qp calls the context's create_qp_ex.
+  bool purges_completions = false;     // Those of a queue pair that is reset or destroyed.
 };
 
 inline constexpr Personality plain{};
 inline constexpr Personality iwarp{.name = "iwarp", .link = Link::iwarp};
-inline constexpr Personality irdma{.name = "irdma", .max_recv_sge = 3, .purges_completions = true};
+inline constexpr Personality irdma{.name = "irdma",
+                                   .max_recv_sge = 3,
+                                   .max_read_sge = 1,
+                                   .flush_needs_state_field = true,
+                                   .flush_delay = std::chrono::microseconds(300),
+                                   .reset = Reset::fails,
+                                   .honours_access_flags = false,
+                                   .has_qp_ex = false,
+                                   .purges_completions = true};
 inline constexpr Personality erdma{.name = "erdma",
                                    .link = Link::iwarp,
                                    .max_recv_sge = 1,
+                                   .max_read_sge = 1,
                                    .posts_to_errored_qp = false,
+                                   .reset = Reset::is_ignored,
                                    .resizes_cq = false,
-                                   .has_extended_verbs = false};
+                                   .has_cq_ex = false,
+                                   .has_qp_ex = false};
 inline constexpr Personality mana{.name = "mana",
                                   .posts_to_errored_qp = false,
+                                  .honours_inline = false,
                                   .resizes_cq = false,
                                   .has_query_qp = false,
                                   .has_async_event_op = true,
-                                  .has_extended_verbs = false};
-inline constexpr Personality ionic{
-    .name = "ionic", .flush_raises_event = false, .resizes_cq = false, .purges_completions = true};
+                                  .has_cq_ex = false,
+                                  .has_qp_ex = false};
+inline constexpr Personality ionic{.name = "ionic",
+                                   .flush_raises_event = false,
+                                   .resizes_cq = false,
+                                   .creates_qp_through_ex = true,
+                                   .purges_completions = true};
 inline constexpr std::array personalities{plain, iwarp, irdma, erdma, mana, ionic};
 
 // Offers sim0, sim1, ... from now on, and clears all faults, limits and totals. Every context must

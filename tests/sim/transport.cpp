@@ -151,7 +151,8 @@ void send_datagram(Qp& qp, Send& send) {
 // Returns false if the send has to wait.
 bool send_reliably(Qp& qp, Send& send) {
   Qp* peer = connected_peer(qp);
-  if (peer == nullptr || !can_receive(*peer) || !reachable(*qp.host, *peer->host) ||
+  if (peer == nullptr || (peer == &qp && !network().personality.loops_back) ||
+      !can_receive(*peer) || !reachable(*qp.host, *peer->host) ||
       ((qp.attr.sq_psn ^ peer->attr.rq_psn) & psn_mask) != 0) {
     acknowledge(qp);
     if (!qp.sends.empty()) wait_for_peer(qp);
@@ -248,7 +249,16 @@ void flush(Qp& qp, Wakes wakes) {
 void fail(Qp& qp) {
   qp.attr.qp_state = IBV_QPS_ERR;
   stop_waiting(qp);
-  flush(qp, Wakes::solicited);
+  const microseconds delay = network().personality.flush_delay;
+  if (delay == microseconds::zero()) {
+    flush(qp, Wakes::solicited);
+  } else if (!qp.flush_timer) {
+    qp.executed = 0;
+    qp.flush_timer = after(delay, [&qp] {
+      qp.flush_timer.reset();
+      flush(qp, Wakes::solicited);
+    });
+  }
   wake_peer(qp);
   break_iwarp_connection(qp);
 }

@@ -32,6 +32,13 @@ ScopedEnv::~ScopedEnv() {
   }
 }
 
+ScopedEmulation::ScopedEmulation(const char* value) {
+  for (const char* name : {"VERBSHIM_SRQ", "VERBSHIM_XRC", "VERBSHIM_CQ_EX", "VERBSHIM_QP_EX",
+                           "VERBSHIM_CQ_RESIZE", "VERBSHIM_INLINE_DATA", "VERBSHIM_QUERY_QP"}) {
+    settings_.emplace_back(name, value);
+  }
+}
+
 Context open_context(const std::string& name) {
   int count = 0;
   const Handle<ibv_device*, ibv_free_device_list> list(

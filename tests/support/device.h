@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <list>
 #include <span>
 #include <string>
 
@@ -31,7 +32,19 @@ class ScopedEnv {
   std::string previous_;
 };
 
+// For a scope, gives `value` to the setting of every verb that can be emulated, RD aside.
+class ScopedEmulation {
+ public:
+  explicit ScopedEmulation(const char* value);
+
+ private:
+  std::list<ScopedEnv> settings_;
+};
+
 Context open_context(const std::string& name);
+inline bool is_iwarp(const ibv_context* context) {
+  return context->device->transport_type == IBV_TRANSPORT_IWARP;
+}
 Pd make_pd(ibv_context* context);
 
 // An open device with one protection domain. It must outlive whatever it makes.

@@ -38,8 +38,7 @@ TEST_F(Hooking, PlainProgramGetsNoHookOnItsDataPathNoThreadAndNoQueue) {
 TEST_F(Hooking, ContextsOfOneDeviceAreIndependent) {
   SrqRig rig;
   const Device bystander("sim1");
-  const ScopedEnv no_srq("VERBSHIM_SRQ", "off");
-  const ScopedEnv no_xrc("VERBSHIM_XRC", "off");
+  const ScopedEmulation none("off");
   const Device switched_off("sim1");
   rig.exchange(rig.connect());
   EXPECT_FALSE(has_plain_data_path(rig.to.device));

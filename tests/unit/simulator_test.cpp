@@ -27,8 +27,7 @@ struct Pair {
   }
   void receive() const { post_recv(b.qp.get(), 7, b.buffer.sge()); }
   [[nodiscard]] ibv_wc_status send_status() const { return next_completion(a.cq.get()).status; }
-  ScopedEnv no_srq{"VERBSHIM_SRQ", "off"};
-  ScopedEnv no_xrc{"VERBSHIM_XRC", "off"};
+  ScopedEmulation none{"off"};
   End a;
   End b;
 };

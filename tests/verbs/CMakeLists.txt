@@ -13,8 +13,8 @@ target_link_libraries(srq_differential PRIVATE verbshim_srq_rig)
 
 set(needs_kernel "Connected*:Iwarp*:Kernel*:Pinned*:Untuned*")
 verbshim_sim_test(srq COMMAND srq_tests --gtest_brief=1 --gtest_filter=-${needs_kernel})
-# irdma takes three receive SGEs and discards the completions of a queue pair that is reset.
-verbshim_sim_test(srq.irdma COMMAND srq_tests --gtest_brief=1 --gtest_filter=-${needs_kernel}
-                  ENVIRONMENT SIM_PERSONALITY=irdma)
+# ionic discards the completions of a queue pair that is reset, and makes each through the hooks.
+verbshim_sim_test(srq.ionic COMMAND srq_tests --gtest_brief=1 --gtest_filter=-${needs_kernel}
+                  ENVIRONMENT SIM_PERSONALITY=ionic)
 
 verbshim_guest_test(srq suite.sh)

@@ -72,8 +72,7 @@ bool testing_native_srq() {
 }
 
 Device open_plain_device() {
-  const ScopedEnv no_srq("VERBSHIM_SRQ", "off");
-  const ScopedEnv no_xrc("VERBSHIM_XRC", "off");
+  const ScopedEmulation none("off");
   return Device();
 }
 
@@ -190,12 +189,16 @@ Message Rig::send(const Link& link, uint32_t length, const Send& how) {
 
 ibv_wc_status Rig::sender_status() const { return next_completion(peer_cq.get()).status; }
 
-void Rig::check_delivery(const ibv_wc& wc, const Entry& entry, const Message& message) {
+void Rig::check_completion(const ibv_wc& wc, uint64_t id, uint32_t qp_num, uint32_t length) {
   require_equal(wc.status, IBV_WC_SUCCESS, "the receive's status");
-  require_equal(wc.wr_id, entry.id, "wr_id");
+  require_equal(wc.wr_id, id, "wr_id");
   require_equal(wc.opcode, IBV_WC_RECV, "opcode");
-  require_equal(wc.qp_num, message.qp_num, "qp_num");
-  require_equal(wc.byte_len, message.header + message.length, "byte_len");
+  require_equal(wc.qp_num, qp_num, "qp_num");
+  require_equal(wc.byte_len, length, "byte_len");
+}
+
+void Rig::check_delivery(const ibv_wc& wc, const Entry& entry, const Message& message) {
+  check_completion(wc, entry.id, message.qp_num, message.header + message.length);
   check_payload(entry.bytes.subspan(message.header, message.length), message.seed);
   Arena::check_guards(entry, wc.byte_len);
 }

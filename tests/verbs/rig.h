@@ -108,6 +108,7 @@ struct Rig {
   [[nodiscard]] ibv_wc_status sender_status() const;
 
   // These throw unless the completion reports `message` in `entry`, with every byte right.
+  static void check_completion(const ibv_wc& wc, uint64_t id, uint32_t qp_num, uint32_t length);
   static void check_delivery(const ibv_wc& wc, const Entry& entry, const Message& message);
   ibv_wc receive(const Entry& entry, const Message& message) const;
   // Posts an entry and passes one message into it.

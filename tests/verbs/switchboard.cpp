@@ -20,6 +20,8 @@ void make_ready(rdma_cm_id* id, ibv_qp* qp) {
     int mask = 0;
     check(rdma_init_qp_attr(id, &attr, &mask), "rdma_init_qp_attr");
     check(ibv_modify_qp(qp, &attr, mask), "ibv_modify_qp");
+    // There the kernel takes it further as it connects.
+    if (is_iwarp(id->verbs)) return;
   }
 }
 
@@ -79,15 +81,28 @@ void Switchboard::connect(ibv_qp* caller, ibv_qp* called) {
   rdma_conn_param parameters{};
   rdma_cm_id* active = resolve();
   parameters.qp_num = caller->qp_num;
+  if (is_iwarp(context())) {
+    parameters.initiator_depth = parameters.responder_resources = 1;
+    make_ready(active, caller);
+  }
   check(rdma_connect(active, &parameters), "rdma_connect");
   rdma_cm_id* passive = ids_.emplace_back(await(RDMA_CM_EVENT_CONNECT_REQUEST)).get();
   make_ready(passive, called);
   parameters.qp_num = called->qp_num;
   check(rdma_accept(passive, &parameters), "rdma_accept");
-  await(RDMA_CM_EVENT_CONNECT_RESPONSE);
-  make_ready(active, caller);
-  check(rdma_establish(active), "rdma_establish");
+  if (is_iwarp(context())) {
+    await(RDMA_CM_EVENT_ESTABLISHED);
+  } else {
+    await(RDMA_CM_EVENT_CONNECT_RESPONSE);
+    make_ready(active, caller);
+    check(rdma_establish(active), "rdma_establish");
+  }
   await(RDMA_CM_EVENT_ESTABLISHED);
+}
+
+std::unique_ptr<Switchboard> switchboard_if_iwarp() {
+  const Context context = open_context(default_device_name());
+  return is_iwarp(context.get()) ? std::make_unique<Switchboard>() : nullptr;
 }
 
 }  // namespace verbshim::test

@@ -24,7 +24,8 @@ class Switchboard {
 
   // Makes the two queue pairs with rdma_create_qp(). On iWARP the caller must send first.
   std::pair<Qp, Qp> connect(const End& caller, const End& called, rdma_conn_param parameters);
-  // For queue pairs that the program manages itself, with zeroed parameters. Not on iWARP.
+  // For queue pairs that the program manages itself, with zeroed parameters, but one RDMA read on
+  // iWARP.
   void connect(ibv_qp* caller, ibv_qp* called);
 
  private:
@@ -41,5 +42,8 @@ class Switchboard {
   CmId listener_ = make_id();
   std::vector<CmId> ids_;
 };
+
+// Null unless $TEST_DEVICE is an iWARP device, on which only a switchboard connects.
+std::unique_ptr<Switchboard> switchboard_if_iwarp();
 
 }  // namespace verbshim::test

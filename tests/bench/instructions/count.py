@@ -12,6 +12,10 @@ rows:
   empty_poll.N    a CQ whose SRQ has N connections, per call
   srq.single.N    poll one message and post one receive; N connections take turns
   srq.batch16.N   the same with 16 messages to each poll and 16 receives to each post
+  qp_ex.single    ibv_wr_start, a send with one SGE, and ibv_wr_complete, all emulated
+  qp_ex.batchN    the same with N sends to each batch, per send
+  cq_ex.single    ibv_start_poll, ibv_wc_read_byte_len and ibv_end_poll, all emulated
+  cq_ex.batchN    the same with N completions to each batch, per completion
   rd.single       both ends: post a send, then poll in turn until it has been received and has
                   completed, empty polls included; repost the receive
   rd.batchN       the same with N messages to each post

@@ -157,6 +157,57 @@ void measure_plain(const std::string& prefix, Side& side) {
   }
 }
 
+// A plain queue pair that talks to itself by the extended verbs, which the plugin emulates.
+void measure_extended() {
+  const ScopedEnv cq_ex("VERBSHIM_CQ_EX", "always");
+  const ScopedEnv qp_ex("VERBSHIM_QP_EX", "always");
+  Side side("sim0");
+  ibv_cq_init_attr_ex init{};
+  init.cqe = kDepth;
+  init.wc_flags = IBV_WC_EX_WITH_BYTE_LEN;
+  ibv_cq_ex* cq = check(ibv_create_cq_ex(side.device.context(), &init), "ibv_create_cq_ex");
+  const Cq owned_cq(ibv_cq_ex_to_cq(cq));
+  const Qp owned_qp = make_qp(
+      side.device.pd(),
+      {.send_cq = side.cq.get(), .recv_cq = owned_cq.get(), .send_ops = IBV_QP_EX_WITH_SEND});
+  connect(owned_qp.get(), address_of(owned_qp.get()));
+  ibv_qp_ex* qp = ibv_qp_to_qp_ex(owned_qp.get());
+
+  const auto send = [&](int batch) {
+    ibv_wr_start(qp);
+    for (int i = 0; i < batch; ++i) {
+      qp->wr_flags = IBV_SEND_SIGNALED;
+      ibv_wr_send(qp);
+      ibv_wr_set_sge(qp, side.buffer.mr()->lkey, side.buffer.address(), kSize);
+    }
+    check(ibv_wr_complete(qp), "ibv_wr_complete");
+  };
+  const auto receive = [&](int batch) {
+    ibv_poll_cq_attr attr{};
+    for (int i = 0; i < batch; ++i) {
+      check(i == 0 ? ibv_start_poll(cq, &attr) : ibv_next_poll(cq), "polling");
+      if (cq->status != IBV_WC_SUCCESS || ibv_wc_read_byte_len(cq) != kSize)
+        throw_error(EIO, "poll");
+    }
+    ibv_end_poll(cq);
+  };
+  for (const int batch : {1, 4, 16}) {
+    for (const bool counts_sends : {true, false}) {
+      const std::string size = batch == 1 ? "single" : "batch" + std::to_string(batch);
+      measure((counts_sends ? "qp_ex." : "cq_ex.") + size, batch, 16, [&] {
+        side.post(owned_qp.get(), batch);
+        std::optional<Counting> counting;
+        if (counts_sends) counting.emplace();
+        send(batch);
+        counts_sends ? counting.reset() : (void)counting.emplace();
+        receive(batch);
+        counting.reset();
+        collect(side.cq.get(), batch);
+      });
+    }
+  }
+}
+
 struct RdEnd : Side {
   explicit RdEnd(const char* name) : Side(name) {
     activate_ud(qp.get());
@@ -236,6 +287,7 @@ void run() {
     measure_plain("plain.", fan.to);
   }
   for (const int connections : {1, 64, 4096}) measure_srq(connections);
+  if (wanted("qp_ex.") || wanted("cq_ex.")) measure_extended();
   if (wanted("rd.")) measure_rd();
 }
 
