@@ -57,6 +57,7 @@ add_library(verbshim_emul STATIC
   srq/staged_qp.cpp
   srq/staging_budget.cpp
   srq/staging_controller.cpp
+  srq/write_marks.cpp
   work_batch.cpp
   xrc/domain.cpp
   xrc/rendezvous.cpp

@@ -27,13 +27,15 @@ struct TrialBench {
     return cap.max_inline_data;
   }
 
-  // Returns the status of the first completion, if one comes in time.
-  [[nodiscard]] std::optional<ibv_wc_status> await(std::chrono::milliseconds timeout) const {
+  // Returns the first completion, if a successful one comes in time.
+  [[nodiscard]] std::optional<ibv_wc> await(std::chrono::milliseconds timeout) const {
     const auto deadline = std::chrono::steady_clock::now() + timeout;
     for (;;) {
       const bool is_late = std::chrono::steady_clock::now() > deadline;
       ibv_wc wc{};
-      if (device.ops.poll_cq(cq.get(), 1, &wc) > 0) return wc.status;
+      if (device.ops.poll_cq(cq.get(), 1, &wc) > 0) {
+        return wc.status == IBV_WC_SUCCESS ? std::optional(wc) : std::nullopt;
+      }
       if (is_late) return std::nullopt;
       std::this_thread::sleep_for(kTrialPollInterval);
     }
@@ -95,12 +97,28 @@ bool try_loopback(const Device& device) {
   const Loopback loopback(device, bench.pd.get(), bench.cq.get(), bench.cq.get());
   check(post_empty_receive(device, loopback.receiver(), 0));
   check(post_empty_send(device, loopback.sender()));
-  if (bench.await(kLoopbackTimeout) == IBV_WC_SUCCESS) return true;
+  if (bench.await(kLoopbackTimeout)) return true;
   ibv_port_attr port{};
   if (ibv_query_port(device.context(), 1, &port) != 0 || port.state != IBV_PORT_ACTIVE) {
     fail(ENETDOWN);
   }
   return false;
+}
+
+bool try_write_with_immediate(const Device& device) {
+  const TrialBench bench(device);
+  const Loopback loopback(device, bench.pd.get(), bench.cq.get(), bench.cq.get());
+  ibv_qp_attr attr{};
+  attr.qp_state = IBV_QPS_RTS;
+  attr.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
+  check(device.modify(loopback.receiver(), attr, IBV_QP_STATE | IBV_QP_ACCESS_FLAGS));
+  check(post_empty_receive(device, loopback.receiver(), 0));
+  ibv_send_wr write{};
+  write.opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
+  ibv_send_wr* bad = nullptr;
+  check(device.ops.post_send(loopback.sender(), &write, &bad));
+  const std::optional<ibv_wc> wc = bench.await(kLoopbackTimeout);
+  return wc && wc->opcode == IBV_WC_RECV_RDMA_WITH_IMM;
 }
 
 bool try_modify_as_a_query(const Device& device) {
@@ -167,6 +185,13 @@ bool Capabilities::has_inline_data() {
 bool Capabilities::loops_back() {
   // On iWARP, making the connection is the trial.
   return device_.is_iwarp() || answer(loops_back_, try_loopback).value_or(true);
+}
+
+bool Capabilities::labels_writes_with_immediate() {
+  // Only Intel's provider has been seen to get this wrong, and only on RoCE.
+  constexpr uint32_t kIntel = 0x8086;
+  return device_.limits().vendor_id != kIntel || device_.is_iwarp() ||
+         answer(labels_writes_, try_write_with_immediate).value_or(false);
 }
 
 bool Capabilities::modify_reveals_errors() {

@@ -29,6 +29,8 @@ class Capabilities {
   bool loops_back();
   // Whether a modify from RTS to RTS succeeds, and fails in the error state. Here doubt is a no.
   bool modify_reveals_errors();
+  // Whether an RDMA write with immediate data completes as one at its target. Doubt is a no.
+  bool labels_writes_with_immediate();
 
  private:
   template <typename Trial>
@@ -42,6 +44,7 @@ class Capabilities {
   std::optional<bool> reads_inline_size_;
   std::optional<bool> inline_data_;
   std::optional<bool> loops_back_;
+  std::optional<bool> labels_writes_;
   std::optional<bool> modify_reveals_errors_;
 };
 

@@ -164,6 +164,7 @@ Owned<ibv_qp> Device::create_hidden_qp(ibv_pd* pd, ibv_cq* send_cq, ibv_cq* recv
 
 Owned<ibv_qp> Device::create_qp(ibv_qp_init_attr_ex& attr) const {
   const CreatingQp creating;
+  if (attr.create_flags == 0) attr.comp_mask &= ~IBV_QP_INIT_ATTR_CREATE_FLAGS;
   // Some vendors have only the plain verb; its attributes are the head of the extended ones.
   ibv_qp* qp = attr.comp_mask == IBV_QP_INIT_ATTR_PD
                    ? ops.create_qp(attr.pd, reinterpret_cast<ibv_qp_init_attr*>(&attr))

@@ -65,7 +65,7 @@ Owned<ibv_cq> Engine::create_lane(int entries) const {
 void Engine::add_lane(Owned<ibv_cq> cq, int entries) {
   lanes_.push_back({.cq = std::move(cq), .room = entries});
   gate_.lane = lanes_.front().cq.get();
-  gate_.poll = host_.device.ops.poll_cq;
+  gate_.poll = poll_lane_;
   wake_background();
 }
 

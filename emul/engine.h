@@ -88,6 +88,7 @@ class Engine : public Watcher {
   Gate& gate_;
   Counters& counters_;
   Reactor* reactor_ = nullptr;
+  int (*poll_lane_)(ibv_cq*, int, ibv_wc*) = host_.device.ops.poll_cq;
   // Pollers skip a dormant engine, which only the background thread drives.
   std::atomic<bool> dormant_{false};
 

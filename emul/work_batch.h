@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "emul/lock.h"
+#include "emul/batch_lock.h"
 
 namespace verbshim {
 
@@ -83,7 +83,7 @@ class WorkBatch {
   ibv_qp* qp_ = nullptr;
   ibv_send_wr* first_ = nullptr;
 
-  Lock lock_;  // Held from start() on, before the pool's. Guards what follows.
+  BatchLock lock_;  // Held from start() on, before the pool's. Guards what follows.
   // The requests are chained in advance, from `head_` to one more than the send queue holds. That
   // last one leads to itself, and takes whatever follows an error.
   Work* current_ = nullptr;

@@ -19,21 +19,29 @@ CqProxy& proxy_of(ibv_cq_ex* cq) { return *reinterpret_cast<CqProxy*>(cq); }
 
 int errno_of_poll(int found) { return found == 0 ? ENOENT : EIO; }
 
-[[gnu::noinline]] int start_contended(ibv_cq_ex* cq, const ibv_poll_cq_attr* attr) {
-  if (attr->comp_mask != 0) return EINVAL;
-  CqProxy& proxy = proxy_of(cq);
-  proxy.batch.lock();
+[[gnu::noinline]] int end_empty_batch(CqProxy& proxy, int found) {
+  return proxy.batch.unlock_returning(errno_of_poll(found));
+}
+
+[[gnu::always_inline]] inline int take_first(CqProxy& proxy) {
   const int found = take_one(proxy);
-  return found == 1 ? 0 : proxy.batch.unlock_returning(errno_of_poll(found));
+  return found == 1 ? 0 : end_empty_batch(proxy, found);
+}
+
+[[gnu::noinline]] int start_contended(CqProxy& proxy) {
+  proxy.batch.await_turn();
+  return take_first(proxy);
 }
 
 int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attr) {
-  CqProxy& proxy = proxy_of(cq);
-  if (attr->comp_mask != 0 || !proxy.batch.try_lock()) [[unlikely]] {
-    return start_contended(cq, attr);
+  if (attr->comp_mask != 0) [[unlikely]] {
+    return EINVAL;
   }
-  const int found = take_one(proxy);
-  return found == 1 ? 0 : proxy.batch.unlock_returning(errno_of_poll(found));
+  CqProxy& proxy = proxy_of(cq);
+  if (!proxy.batch.enter()) [[unlikely]] {
+    return start_contended(proxy);
+  }
+  return take_first(proxy);
 }
 
 int next_poll(ibv_cq_ex* cq) {
@@ -65,7 +73,7 @@ CqProxy::CqProxy(Host& host, int entries, ibv_comp_channel* channel, int vector)
 
   ex.start_poll = start_poll;
   ex.next_poll = next_poll;
-  ex.end_poll = [](ibv_cq_ex* self) { proxy_of(self).batch.unlock(); };
+  ex.end_poll = [](ibv_cq_ex* self) { proxy_of(self).batch.unlock_returning(0); };
   ex.read_opcode = read_field<&ibv_wc::opcode>;
   ex.read_vendor_err = read_field<&ibv_wc::vendor_err>;
   ex.read_byte_len = read_field<&ibv_wc::byte_len>;

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <optional>
 
+#include "emul/batch_lock.h"
 #include "emul/gaps/backing_cq.h"
 #include "emul/queue_pair.h"
 
@@ -33,7 +34,8 @@ struct CqProxy {
   std::atomic<PollCq> poll;  // The vendor's, until the real CQ has a shadow.
   std::optional<BackingCq> backing;
 
-  Lock batch;  // Held from ibv_start_poll() to ibv_end_poll(), before any other. Guards `current`.
+  // Held from ibv_start_poll() to ibv_end_poll(), before any other lock. Guards `current`.
+  BatchLock batch;
   ibv_wc current{};
 };
 

@@ -35,6 +35,21 @@ Clock::duration time_for_payloads(Connection& connection) {
   return std::chrono::seconds(bytes / kSlowestBytesPerSecond);
 }
 
+// Only the completions of a passive connection tell whether it failed for that reason.
+bool may_have_refused_rdma(const Connection& connection) {
+  return connection.target != nullptr && connection.qp() != nullptr && !connection.flushed &&
+         !connection.failed;
+}
+
+// On irdma a peer's disconnect can overtake the flushes of the failure that caused it.
+bool owes_flushes(const Device& device, const Connection& connection) {
+  ibv_qp_attr attr{};
+  ibv_qp_init_attr init{};
+  return !device.is_iwarp() && may_have_refused_rdma(connection) &&
+         device.query(connection.qp(), attr, IBV_QP_STATE, init) == 0 &&
+         attr.qp_state == IBV_QPS_ERR;
+}
+
 }  // namespace
 
 // Safe anywhere under the lock. `why` is null for an end that is no surprise.
@@ -65,7 +80,14 @@ void Pool::watch_connection(Connection& connection, Time now) {
       host_.device.move_to(connection.qp(), IBV_QPS_ERR);
       connection.due = now + kLastWords;
     }
-    if (connection.operations == 0 || now >= connection.due) return take_apart(connection);
+    if (connection.due == kNever && owes_flushes(host_.device, connection)) {
+      connection.due = now + kLastWords;
+    }
+    const bool awaits_cause = connection.due != kNever && may_have_refused_rdma(connection);
+    if ((connection.operations == 0 && !awaits_cause) || now >= connection.due) {
+      return take_apart(connection);
+    }
+    if (awaits_cause) due_at(now + 1ms);
   }
   due_at(connection.due);
 }

@@ -27,6 +27,7 @@ struct Slot : Link<Held>, Link<Waiting> {
   bool loan_open = false;
   bool stale = false;
   bool overwritten = false;  // Another message used the overflow buffer at the same time.
+  uint64_t mark = 0;         // See write_marks.h.
   ibv_wc arrival{};          // While it waits.
 
   [[nodiscard]] uint32_t size() const { return sges[0].length; }

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "emul/log.h"
+#include "emul/srq/write_marks.h"
 
 namespace verbshim {
 namespace {
@@ -36,13 +37,16 @@ BounceReceiver::BounceReceiver(Host& host, ibv_pd* pd, uint32_t max_wr, uint32_t
       entries_(max_wr, max_sge, *host.events, srq),
       pd_(pd),
       pd_handle_(pd->handle),
+      marks_writes_(srq != nullptr && !host.capabilities.labels_writes_with_immediate()),
       members_(gate_),
       lender_(host, pd, entries_, members_),
       monitor_(host, *this),
-      refiller_(host.device, entries_, members_, lender_, monitor_),
+      refiller_(marks_writes_ ? write_marks::post_recv : host.device.ops.post_recv, entries_,
+                members_, lender_, monitor_),
       staging_(host, gate_, counters_, entries_, members_, lender_, refiller_),
       copier_(host, pd, reinterpret_cast<uintptr_t>(&own_slot_)) {
   own_slot_.member = &own_member_;
+  if (marks_writes_) poll_lane_ = write_marks::poll_cq;
   // A queue pair's own queue gets its messages from the pool, unless a plain datagram comes.
   dormant_ = srq == nullptr;
 }
@@ -232,8 +236,11 @@ void BounceReceiver::absorb_error(Slot& slot, const ibv_wc& wc, Harvest& harvest
 }
 
 // Copies the message into the oldest entry, or has the device start to.
-void BounceReceiver::deliver(Slot& slot, const ibv_wc& wc, Solicited solicited, Harvest& harvest) {
+void BounceReceiver::deliver(Slot& slot, ibv_wc wc, Solicited solicited, Harvest& harvest) {
   const Receive& entry = entries_.front();
+  if (wc.byte_len > entry.length && write_marks::may_be_a_write(slot, wc)) {
+    wc.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
+  }
   const uint32_t skip = bytes_skipped(*slot.member, wc);
   const uint32_t end = bytes_written(wc);
   const uint32_t own = std::min(end, slot.size());
@@ -255,10 +262,9 @@ void BounceReceiver::deliver(Slot& slot, const ibv_wc& wc, Solicited solicited, 
     slot.arrival = wc;
     return copier_.start(entries_, slot, skip, end);
   }
-  ibv_wc done = wc;
-  done.wr_id = entry.wr_id;
+  wc.wr_id = entry.wr_id;
   entries_.consume();
-  complete(slot, done, status, solicited, harvest);
+  complete(slot, wc, status, solicited, harvest);
 }
 
 void BounceReceiver::complete(Slot& slot, ibv_wc wc, ibv_wc_status status, Solicited solicited,

@@ -55,6 +55,7 @@ class BounceReceiver final : public Engine, private QpErrorMonitor::Listener {
   void resume(Member& member, Member::State state);
   void reclaim(Member& member, bool destroyed);
   void leave(Member& member);
+  void take_arrivals();
   // The queue pair is in the error state, though no receive may be there to be flushed.
   void note_error(Member& member);
   // The program has read an event that says the same, perhaps late.
@@ -74,7 +75,7 @@ class BounceReceiver final : public Engine, private QpErrorMonitor::Listener {
   void absorb_message(Slot& slot, const ibv_wc& wc, Harvest& harvest);
   void absorb_error(Slot& slot, const ibv_wc& wc, Harvest& harvest);
   void settle_loan(Slot& slot, ibv_wc wc, Harvest& harvest);
-  void deliver(Slot& slot, const ibv_wc& wc, Solicited solicited, Harvest& harvest);
+  void deliver(Slot& slot, ibv_wc wc, Solicited solicited, Harvest& harvest);
   void complete(Slot& slot, ibv_wc wc, ibv_wc_status status, Solicited solicited, Harvest& harvest);
   void serve_waiting(Harvest& harvest);
   void report_short_buffer(const Slot& slot, const char* cause) const;
@@ -96,6 +97,7 @@ class BounceReceiver final : public Engine, private QpErrorMonitor::Listener {
   RecvWqeQueue entries_;
   ibv_pd* const pd_;
   const uint32_t pd_handle_;
+  const bool marks_writes_;
   MemberTable members_;
   Lender lender_;
   QpErrorMonitor monitor_;

@@ -149,6 +149,11 @@ void BounceReceiver::leave(Member& member) {
   use_new_entries();
 }
 
+void BounceReceiver::take_arrivals() {
+  const Guard guard(gate_.lock);
+  drain();
+}
+
 void BounceReceiver::note_error(Member& member) {
   const Guard guard(gate_.lock);
   monitor_.note_error(member);

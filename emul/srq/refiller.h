@@ -9,9 +9,11 @@ namespace verbshim {
 // never sleeps. The receive queue's lock guards it.
 class Refiller {
  public:
-  Refiller(const Device& device, RecvWqeQueue& entries, MemberTable& members, Lender& lender,
+  using PostRecv = int (*)(ibv_qp*, ibv_recv_wr*, ibv_recv_wr**);
+
+  Refiller(PostRecv post_recv, RecvWqeQueue& entries, MemberTable& members, Lender& lender,
            QpErrorMonitor& monitor)
-      : post_recv_(device.ops.post_recv),
+      : post_recv_(post_recv),
         entries_(entries),
         members_(members),
         lender_(lender),
@@ -48,7 +50,7 @@ class Refiller {
   bool post(Member& member, Slot& slot);
   [[nodiscard]] uint32_t fast_path_above(const Member& member) const;
 
-  int (*const post_recv_)(ibv_qp*, ibv_recv_wr*, ibv_recv_wr**);
+  const PostRecv post_recv_;
   ibv_recv_wr* refused_ = nullptr;  // For the vendor to write; nothing reads it.
   RecvWqeQueue& entries_;
   MemberTable& members_;

@@ -61,6 +61,8 @@ void StagedQp::modify(const ibv_qp_attr& attr, int mask) {
   const ibv_qp_state state = (mask & IBV_QP_STATE) != 0 ? attr.qp_state : IBV_QPS_UNKNOWN;
   if (state == IBV_QPS_RESET) return while_paused(apply);
 
+  // ionic's provider drops the completions that a queue pair has when it is moved to ERR.
+  if (state == IBV_QPS_ERR) receiver_.take_arrivals();
   apply();
   // On iWARP, SQD starts the close of the connection.
   if (state == IBV_QPS_ERR || (state == IBV_QPS_SQD && device_.is_iwarp())) {

@@ -177,7 +177,7 @@ TEST_F(RdRdma, AWrongQkeyOpensNoMemory) {
   EXPECT_EQ(write(target_, remote_, 3), IBV_WC_SUCCESS);
 }
 
-// For devices that have atomics and RDMA writes with immediate data, which iWARP lacks.
+// For devices that have atomics.
 class RdAtomic : public RdRdma {
  protected:
   RdAtomic() : RdRdma(kAllOps) {}
@@ -210,7 +210,10 @@ TEST_F(RdAtomic, AnAdditionBeforeABadKeyIsNotRepeated) {
   EXPECT_EQ(update(IBV_WR_ATOMIC_FETCH_AND_ADD, {}), last_ran ? 3U : 2U);
 }
 
-TEST_F(RdAtomic, AWriteWithImmediateDataTakesAReceive) {
+// Soft-iWARP has no RDMA write with immediate data.
+using RdWrite = RdRdma;
+
+TEST_F(RdWrite, AWriteWithImmediateDataTakesAReceive) {
   fill_payload(local_.bytes(), 1);
   Send request = remote_access(1, IBV_WR_RDMA_WRITE_WITH_IMM, local_.sge(), remote_);
   request.immediate = 77;

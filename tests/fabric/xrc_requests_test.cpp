@@ -52,7 +52,9 @@ class XrcRequests : public testing::Test {
 
 class XrcOperations : public XrcRequests, public testing::WithParamInterface<uint64_t> {
  protected:
-  XrcOperations() : XrcRequests(GetParam()) {}
+  XrcOperations() : XrcRequests(GetParam() & (has_atomics() ? kAllOps : kRdmaOps)) {}
+
+  static bool has_atomics() { return Device().attributes().atomic_cap != IBV_ATOMIC_NONE; }
 };
 
 INSTANTIATE_TEST_SUITE_P(By, XrcOperations, testing::Values(0, kAllOps), [](const auto& instance) {
@@ -87,10 +89,12 @@ TEST_P(XrcOperations, RdmaAndAtomicsUseTheMemoryOfTheSrqTheyName) {
       sender_.post(number, request, operands);
       return next_success(sender_.outbox().cq()).opcode;
     };
-    EXPECT_EQ(run(IBV_WR_ATOMIC_FETCH_AND_ADD, 8, {5}), IBV_WC_FETCH_ADD);
-    EXPECT_EQ(run(IBV_WR_ATOMIC_CMP_AND_SWP, 8, {5, 9}), IBV_WC_COMP_SWAP);
-    EXPECT_EQ(first_word(local_), 5U);
-    EXPECT_EQ(first_word(*memory), 9U);
+    if (has_atomics()) {
+      EXPECT_EQ(run(IBV_WR_ATOMIC_FETCH_AND_ADD, 8, {5}), IBV_WC_FETCH_ADD);
+      EXPECT_EQ(run(IBV_WR_ATOMIC_CMP_AND_SWP, 8, {5, 9}), IBV_WC_COMP_SWAP);
+      EXPECT_EQ(first_word(local_), 5U);
+      EXPECT_EQ(first_word(*memory), 9U);
+    }
 
     fill_payload(local_.bytes(), 1);
     EXPECT_EQ(run(IBV_WR_RDMA_WRITE, kLong, {}), IBV_WC_RDMA_WRITE);

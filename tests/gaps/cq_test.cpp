@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <atomic>
 #include <future>
 
 #include "tests/gaps/gap_rig.h"
@@ -90,6 +92,34 @@ TEST_F(GapCqEx, ServesMembersOfAnSrqBesidePlainQueuePairs) {
     rig.expect_at_near_end(await_batch(1)[0], connection, number);
   }
   rig.disconnect();
+}
+
+TEST_F(GapCqEx, ThreadsThatShareBatchesSeeEachCompletionOnce) {
+  constexpr uint64_t kCount = 400;
+  ibv_qp* sender =
+      rig.connect(
+             {.send_cq = cq.cq.get(), .send_depth = kCount, .send_ops = IBV_QP_EX_WITH_RDMA_WRITE})
+          .near.get();
+  std::vector<std::atomic<int>> seen(kCount);
+  std::atomic<uint64_t> total = 0;
+  const auto work = [&](uint64_t first) {
+    ibv_qp_ex* qp = ibv_qp_to_qp_ex(sender);
+    for (Deadline deadline; total != kCount; deadline.pause("every completion")) {
+      if (first < kCount) {
+        ibv_wr_start(qp);
+        qp->wr_id = std::exchange(first, first + 2);
+        qp->wr_flags = IBV_SEND_SIGNALED;
+        ibv_wr_rdma_write(qp, rig.peer_memory.rkey(), rig.peer_memory.address());
+        ibv_wr_set_sge(qp, rig.memory.mr()->lkey, rig.memory.address(), 8);
+        check(ibv_wr_complete(qp), "ibv_wr_complete");
+      }
+      for (const ibv_wc& wc : cq.poll(2)) total += ++seen.at(wc.wr_id);
+    }
+  };
+  auto other = std::async(std::launch::async, work, 1);
+  work(0);
+  other.get();
+  EXPECT_EQ(std::count(seen.begin(), seen.end(), 1), kCount);
 }
 
 class GapCqResize : public testing::Test {

@@ -60,6 +60,8 @@ python_tests_pass() {
   for verb in ibv_create_cq_ex ibv_qp_ex ibv_resize_cq ibv_query_qp; do
     expect_log emulated "emulating $verb"
   done
+  # ibv_post_send has no atomic write to build on.
+  sed -i /test_qp_ex_rc_atomic_write/d "$LOGS"/{native,emulated}
   expect_nothing_worse native emulated
   grep -q 'test_resize_cq passed' "$LOGS/emulated"
 }
@@ -70,8 +72,9 @@ check gaps-srq-refused filled srq_creation srq 'GapSrq*' 'an SRQ'
 check gaps-cq-ex filled cq_ex cq_ex 'GapCqEx*' ibv_create_cq_ex
 check gaps-qp-ex filled qp_ex qp_ex 'GapQpEx*' ibv_qp_ex
 check gaps-cq-resize filled cq_resize cq_resize 'GapCqResize*' ibv_resize_cq
-check gaps-inline-data filled inline_data inline_data 'GapInline*:GapQpEx.Batches*' 'inline data'
+check gaps-inline-data filled inline_data inline_data 'GapInline*' 'inline data'
 check gaps-query-qp filled query_qp query_qp 'GapQuery*' ibv_query_qp
+check gaps-inline-data-of-builders without inline_data gap_tests 'GapQpEx*'
 check gaps-all-at-once no_srq without "$ALL" gap_tests '*'
 check gaps-iwarp on_iwarp
 check gaps-send-bw perftest_builds_work ib_send_bw -s 4096 -n 500

@@ -49,8 +49,11 @@ int ibv_cmd_create_qp(PARAMETERS) {
 }
 
 int ibv_cmd_create_qp_ex2(PARAMETERS) {
-  if (lacks(" qp_ex ")) return errno = EOPNOTSUPP;
-  return grant(CALL_NEXT(), &((struct ibv_qp_init_attr_ex*)c)->cap);
+  struct ibv_qp_init_attr_ex* attr = c;
+  if (lacks(" qp_ex ") && (attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0) {
+    return errno = EOPNOTSUPP;
+  }
+  return grant(CALL_NEXT(), &attr->cap);
 }
 
 int ibv_cmd_query_device_any(PARAMETERS) {

@@ -152,11 +152,6 @@ Clock::duration random_delay() {
   return std::chrono::microseconds(random_below(network().faults.max_delay.count() + 1));
 }
 
-void die(const char* why) {
-  std::fprintf(stderr, "simulated device: %s\n", why);
-  std::abort();
-}
-
 Timers::iterator after(Clock::duration delay, std::function<void()> action) {
   Scheduler& self = scheduler();
   if (!self.thread && !self.stopping) start_thread();

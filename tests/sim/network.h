@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "tests/sim/containers.h"
+#include "tests/sim/event_pipe.h"
 #include "tests/sim/sim.h"
 
 #define SIM_EXPORT extern "C" __attribute__((visibility("default")))
@@ -79,9 +80,6 @@ bool fails(const char* call);
 uint64_t random_below(uint64_t bound);
 bool chance(double probability);
 Clock::duration random_delay();
-
-// For a use of the device that would corrupt or crash a real provider.
-[[noreturn]] void die(const char* why);
 
 inline std::nullptr_t refuse(int error) {
   errno = error;

@@ -14,25 +14,6 @@ constexpr uint32_t max_message = 1U << 31;
 constexpr uint32_t mtu_bytes = 4096;
 constexpr uint8_t max_reads = 16;
 
-// A descriptor that yields events in the kernel's format. Each record starts with its object.
-class EventPipe {
- public:
-  explicit EventPipe(size_t record_size) : record_size_(record_size) {}
-  EventPipe(const EventPipe&) = delete;
-  EventPipe& operator=(const EventPipe&) = delete;
-  ~EventPipe();
-
-  // The reading end, which the caller owns, or -1.
-  int open();
-  void write(const void* record) const;
-  // Takes back the events of `object` that nobody has read, and returns their number.
-  uint32_t withdraw(const void* object) const;
-
- private:
-  size_t record_size_;
-  int writer_ = -1;
-};
-
 struct Object {
   Object() = default;
   Object(const Object&) = delete;

@@ -7,6 +7,18 @@
 #include <utility>
 
 namespace verbshim::test {
+namespace {
+
+// mana refuses rights to what it lacks.
+ibv_mr* register_memory(ibv_pd* pd, void* start, size_t size, uint64_t iova, unsigned access) {
+  constexpr unsigned kOptional = IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND;
+  ibv_mr* mr = ibv_reg_mr_iova2(pd, start, size, iova, access);
+  if (mr == nullptr && errno == EINVAL)
+    mr = ibv_reg_mr_iova2(pd, start, size, iova, access & ~kOptional);
+  return check(mr, "ibv_reg_mr");
+}
+
+}  // namespace
 
 void throw_error(int error, const char* what) {
   throw std::system_error(error, std::generic_category(), what);
@@ -105,13 +117,13 @@ Buffer::Buffer(ibv_pd* pd, size_t size, unsigned access)
     : size_(size),
       memory_(map(size)),
       iova_(reinterpret_cast<uintptr_t>(data())),
-      mr_(check(ibv_reg_mr(pd, data(), size, access), "ibv_reg_mr")) {}
+      mr_(register_memory(pd, data(), size, iova_, access)) {}
 
 Buffer::Buffer(ibv_pd* pd, size_t size, unsigned access, uint64_t iova)
     : size_(size),
       memory_(map(size)),
       iova_(iova),
-      mr_(check(ibv_reg_mr_iova(pd, data(), size, iova, access), "ibv_reg_mr_iova")) {}
+      mr_(register_memory(pd, data(), size, iova, access)) {}
 
 std::unique_ptr<uint8_t, Buffer::Unmap> Buffer::map(size_t size) {
   void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -88,10 +88,11 @@ TEST_P(SrqDelivery, AddressesRegionsByTheirIova) {
 }
 
 TEST_P(SrqDelivery, ResetMemberIsReusedAndTakesNoEntry) {
-  const auto links = rig.links(2, GetParam());
+  auto links = rig.links(2, GetParam());
   const auto entries = rig.post_many(6, 100);
   for (size_t i = 0; i < entries.size(); ++i) {
-    Rig::reconnect(links[0]);
+    set_state(links[0].member.get(), IBV_QPS_RESET);
+    rig.renew(links[0]);
     rig.receive(entries[i], rig.send(links[i % 2], 50));
   }
   rig.expect_quiet();
@@ -107,9 +108,14 @@ TEST_P(SrqDelivery, DestroyedMemberTakesNoEntry) {
 
 TEST(SrqMembers, OfAllTypesShareOneQueue) {
   Rig rig;
-  const Link links[] = {rig.link(IBV_QPT_RC), rig.link(IBV_QPT_UC), rig.link(IBV_QPT_UD)};
+  std::vector<Link> links;
+  for (const ibv_qp_type type : rig.types({IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD})) {
+    links.push_back(rig.link(type));
+  }
   const auto entries = rig.post_many(9, 400);
-  for (size_t i = 0; i < entries.size(); ++i) rig.receive(entries[i], rig.send(links[i % 3], 333));
+  for (size_t i = 0; i < entries.size(); ++i) {
+    rig.receive(entries[i], rig.send(links[i % links.size()], 333));
+  }
 }
 
 TEST(SrqMembers, TakeEntriesInArrivalOrderWhileNobodyPolls) {
@@ -249,7 +255,7 @@ TEST(SrqEntries, WithoutAnSgeTakeAnEmptyMessage) {
 
 TEST(SrqEntries, AreTakenButNotWrittenByAWriteWithImmediate) {
   Rig rig;
-  for (const ibv_qp_type type : {IBV_QPT_RC, IBV_QPT_UC}) {
+  for (const ibv_qp_type type : rig.types({IBV_QPT_RC, IBV_QPT_UC})) {
     const Link link = rig.link(type);
     const Entry entry = rig.post(8);
     const Entry target = rig.inbox.take(3000);
@@ -264,6 +270,19 @@ TEST(SrqEntries, AreTakenButNotWrittenByAWriteWithImmediate) {
     check_payload(target.bytes, message.seed);
     Arena::check_guards(entry, 0);
   }
+}
+
+TEST(SrqEntries, WithoutAnSgeTakeAShortWriteWithImmediate) {
+  Rig rig;
+  const Link link = rig.link();
+  const Entry target = rig.inbox.take(4);
+  ASSERT_EQ(try_post_recv(rig.srq.get(), 42, {}), 0);
+  rig.send(link, 4,
+           {.opcode = IBV_WR_RDMA_WRITE_WITH_IMM,
+            .remote_address = target.sge.addr,
+            .rkey = rig.inbox.buffer().rkey()});
+  const ibv_wc wc = next_success(rig.cq.get());
+  EXPECT_TRUE(wc.wr_id == 42 && wc.opcode == IBV_WC_RECV_RDMA_WITH_IMM && wc.byte_len == 4);
 }
 
 TEST(SrqEntries, AreCheckedOnlyAsFarAsTheyAreWritten) {

@@ -294,12 +294,12 @@ TEST(EmulationFollowsSpec, ErrorWakesSolicitedOnlyArming) {
 
 TEST(EmulationFollowsSpec, LastWqeComesOncePerFailure) {
   Rig rig;
-  const Link link = rig.link(IBV_QPT_UC);
+  const Link link = rig.link(rig.types({IBV_QPT_UC, IBV_QPT_RC}).front());
   rig.post_many(4, 100);
   set_state(link.member.get(), IBV_QPS_ERR);
   rig.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED, link.member.get());
   set_state(link.member.get(), IBV_QPS_ERR);
-  rig.send(link, 10);
+  rig.start_send(link, 10);
   rig.expect_quiet();
 }
 

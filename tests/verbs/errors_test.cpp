@@ -221,7 +221,7 @@ class SrqBadEntry : public testing::TestWithParam<ibv_qp_type> {
     if (fatal) rig.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED, victim.member.get());
     EXPECT_EQ(state_of(victim.member.get()), fatal ? IBV_QPS_ERR : IBV_QPS_RTS);
     rig.receive(next, rig.send(bystander, 200));
-    if (fatal) Rig::reconnect(victim);
+    if (fatal) rig.renew(victim);
     rig.exchange(victim);
   }
 
@@ -236,7 +236,7 @@ class SrqBadEntry : public testing::TestWithParam<ibv_qp_type> {
   }
 
   Rig rig;
-  const Link victim = rig.link(GetParam());
+  Link victim = rig.link(GetParam());
   const Link bystander = rig.link(GetParam());
 };
 

@@ -26,7 +26,9 @@ ibv_event_type provoke_event(ibv_qp* qp, ibv_qp* peer) {
   ibv_qp_attr attr{};
   attr.qp_state = IBV_QPS_SQD;
   attr.en_sqd_async_notify = 1;
-  if (ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY) == 0) {
+  // On iWARP that state closes the connection.
+  if (!is_iwarp(qp->context) &&
+      ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY) == 0) {
     return IBV_EVENT_SQ_DRAINED;
   }
   const Buffer source(peer->pd, 8);
@@ -39,12 +41,13 @@ ibv_event_type provoke_event(const Link& link) {
   return provoke_event(link.member.get(), link.sender.get());
 }
 
-// The member writes with a key that its peer never gave out.
+// The member uses a key that its peer never gave out. On iWARP only a read waits for the answer.
 void fail_by_sending(Rig& rig, const Link& link) {
-  post_send(link.member.get(), {.sge = rig.inbox.take(8).sge,
-                                .opcode = IBV_WR_RDMA_WRITE,
-                                .remote_address = rig.outbox.buffer().address(),
-                                .rkey = rig.outbox.buffer().rkey() ^ 0x40'0000});
+  post_send(link.member.get(),
+            {.sge = rig.inbox.take(8).sge,
+             .opcode = is_iwarp(rig.device.context()) ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE,
+             .remote_address = rig.outbox.buffer().address(),
+             .rkey = rig.outbox.buffer().rkey() ^ 0x40'0000});
 }
 
 TEST(SrqPolling, SharedCqKeepsEveryBitOfEachId) {
@@ -104,7 +107,7 @@ TEST(SrqPolling, CqHoldsAsManyCompletionsAsItSays) {
 TEST(SrqPolling, OverrunCqRaisesItsError) {
   Rig rig;
   rig.cq = rig.device.make_cq(3);
-  Link link = rig.link(IBV_QPT_UC);
+  Link link = rig.link(rig.types({IBV_QPT_UC, IBV_QPT_RC}).front());
   rig.post_many(rig.cq->cqe + 8, 64);
   for (int i = 0; i < rig.cq->cqe + 8; ++i) rig.send(link, 8);
   rig.expect_event(IBV_EVENT_CQ_ERR, rig.cq.get());
@@ -307,12 +310,12 @@ TEST(SrqLastWqe, FollowsTheMembersCompletionsAndFlushesNoEntry) {
 
 TEST(SrqLastWqe, ComesForEachFailureOfEachTypeWithAnEmptyQueue) {
   Rig rig;
-  for (const ibv_qp_type type : {IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD}) {
-    const Link link = rig.link(type);
+  for (const ibv_qp_type type : rig.types({IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD})) {
+    Link link = rig.link(type);
     for (int life = 0; life < 2; ++life) {
       set_state(link.member.get(), IBV_QPS_ERR);
       rig.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED, link.member.get());
-      Rig::reconnect(link);
+      rig.renew(link);
     }
   }
   rig.expect_quiet();
@@ -332,7 +335,7 @@ TEST(SrqLastWqe, ComesWhenASendFailsTheMember) {
     const Link link = rig.link();
     rig.post_many(posted, 64);
     fail_by_sending(rig, link);
-    EXPECT_EQ(next_completion(rig.cq.get()).status, IBV_WC_REM_ACCESS_ERR);
+    EXPECT_NE(next_completion(rig.cq.get()).status, IBV_WC_SUCCESS);
     rig.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED, link.member.get());
   }
 }
@@ -344,7 +347,7 @@ TEST(SrqLastWqe, ComesWhenEntriesFollowTheFailure) {
   for (Deadline deadline; state_of(link.member.get()) != IBV_QPS_ERR;) deadline.pause("failure");
   sleep_ms(kQuietMs);
   rig.post_many(4, 64);
-  EXPECT_EQ(next_completion(rig.cq.get()).status, IBV_WC_REM_ACCESS_ERR);
+  EXPECT_NE(next_completion(rig.cq.get()).status, IBV_WC_SUCCESS);
   rig.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED, link.member.get());
 }
 

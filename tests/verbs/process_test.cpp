@@ -34,12 +34,13 @@ class Crowd {
   static constexpr uint32_t kLength = 96;
 
   void run() {
+    const bool can_grow = !is_iwarp(rig_.device.context());
     std::vector<std::jthread> threads;
     for (uint32_t i = 0; i < kThreads; ++i) threads.emplace_back([this, i] { work(i); });
     while (running_ != 0) {
       rig_.link();
       const Buffer unrelated(rig_.device.pd(), 4096);
-      check(rig_.resize(rig_.query().max_wr < 100 ? 127 : 63), "ibv_modify_srq");
+      check(rig_.resize(rig_.query().max_wr < 100 && can_grow ? 127 : 63), "ibv_modify_srq");
       sleep_ms(1);
     }
     for (const auto& count : deliveries_) ASSERT_EQ(count, 1);

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <stdexcept>
 #include <string>
+#include <system_error>
 #include <tuple>
 #include <utility>
 
@@ -121,7 +122,7 @@ Link Rig::link_to(QpSpec member, const Path& path, ibv_pd* pd) {
   link.sender =
       make_qp(peer.pd(), {.type = member.type, .send_cq = peer_cq.get(), .send_depth = 128});
   if (member.type == IBV_QPT_UD) link.route = peer.make_ah(device.gid());
-  if (!path && member.type == IBV_QPT_RC && senders_are("cm")) {
+  if (is_iwarp(device.context()) || (!path && member.type == IBV_QPT_RC && senders_are("cm"))) {
     if (!switchboard) switchboard = std::make_unique<Switchboard>();
     switchboard->connect(link.sender.get(), link.member.get());
   } else {
@@ -156,6 +157,27 @@ void Rig::reconnect(const Link& link) {
   set_state(link.sender.get(), IBV_QPS_RESET);
   set_state(link.member.get(), IBV_QPS_RESET);
   activate(link, default_path());
+}
+
+void Rig::renew(Link& link) {
+  const Qp trial = make_qp(peer.pd(), {.send_cq = peer_cq.get()});
+  to_init(trial.get());
+  set_state(trial.get(), IBV_QPS_RESET);
+  try {
+    to_init(trial.get());
+    if (!is_iwarp(device.context())) return reconnect(link);
+  } catch (const std::system_error&) {
+    // irdma has taken the reset as a move to ERR.
+  }
+  link = this->link(link.member->qp_type);
+}
+
+std::vector<ibv_qp_type> Rig::types(std::vector<ibv_qp_type> wanted) const {
+  std::erase_if(wanted, [this](ibv_qp_type type) {
+    ibv_qp_init_attr init = init_attr({.type = type, .send_cq = peer_cq.get()});
+    return type != IBV_QPT_RC && !Qp(ibv_create_qp(peer.pd(), &init));
+  });
+  return wanted;
 }
 
 Entry Rig::post(size_t length) {
@@ -215,7 +237,12 @@ void Rig::exchange(const Link& link, uint32_t length) {
 }
 
 void Rig::expect_event(ibv_event_type type, const void* object) const {
-  const ibv_async_event event = next_async_event(device.context());
+  ibv_async_event event = next_async_event(device.context());
+  const bool is_failure =
+      event.event_type == IBV_EVENT_QP_FATAL || event.event_type == IBV_EVENT_QP_ACCESS_ERR;
+  if (type == IBV_EVENT_QP_LAST_WQE_REACHED && is_failure && event.element.qp == object) {
+    event = next_async_event(device.context());
+  }
   require_equal(event.event_type, type, "the event's type");
   require_equal(reinterpret_cast<uintptr_t>(event.element.qp), reinterpret_cast<uintptr_t>(object),
                 "the event's object");

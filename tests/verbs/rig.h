@@ -98,6 +98,10 @@ struct Rig {
                                   bool calls = false) const;
   // Takes both ends through RESET.
   static void reconnect(const Link& link);
+  // The same or, where a reset is final, replaces them.
+  void renew(Link& link);
+  // Those of these types that the device has.
+  [[nodiscard]] std::vector<ibv_qp_type> types(std::vector<ibv_qp_type> wanted) const;
 
   Entry post(size_t length);
   std::vector<Entry> post_many(size_t count, size_t length);
@@ -114,7 +118,8 @@ struct Rig {
   // Posts an entry and passes one message into it.
   void exchange(const Link& link, uint32_t length = 100);
 
-  // Throws unless the next event is of this type and names this object.
+  // Throws unless the next event is of this type and names this object. A device may
+  // report a failure before its LAST_WQE_REACHED.
   void expect_event(ibv_event_type type, const void* object) const;
   // Throws if a completion or an asynchronous event shows up.
   void expect_quiet() const;

@@ -50,6 +50,8 @@ rdma_cm_id* Switchboard::await(rdma_cm_event_type expected) {
   check(rdma_get_cm_event(events_.get(), &event), "rdma_get_cm_event");
   const rdma_cm_event seen = *event;
   rdma_ack_cm_event(event);
+  // On iWARP this follows the end of any earlier connection's queue pair.
+  if (seen.event == RDMA_CM_EVENT_DISCONNECTED) return await(expected);
   if (seen.event != expected) throw_error(EPROTO, rdma_event_str(seen.event));
   return seen.id;
 }
