@@ -1,6 +1,9 @@
 find_package(GTest REQUIRED)
 include(${PROJECT_SOURCE_DIR}/cmake/guest.cmake)
 
+set(VERBSHIM_OTHER_RDMA_CORES "" CACHE STRING
+    "Prefixes that hold other releases of rdma-core to test, the newest last")
+
 # One unit per target: parsing the headers takes longer than compiling the tests.
 set(CMAKE_UNITY_BUILD ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)

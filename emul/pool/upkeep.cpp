@@ -42,12 +42,13 @@ bool may_have_refused_rdma(const Connection& connection) {
 }
 
 // On irdma a peer's disconnect can overtake the flushes of the failure that caused it.
-bool owes_flushes(const Device& device, const Connection& connection) {
+Clock::duration time_for_flushes(const Device& device, const Connection& connection) {
   ibv_qp_attr attr{};
   ibv_qp_init_attr init{};
-  return !device.is_iwarp() && may_have_refused_rdma(connection) &&
-         device.query(connection.qp(), attr, IBV_QP_STATE, init) == 0 &&
-         attr.qp_state == IBV_QPS_ERR;
+  if (device.is_iwarp() || !may_have_refused_rdma(connection)) return 0ms;
+  // mana cannot say, so each of its connections waits a little.
+  if (device.query(connection.qp(), attr, IBV_QP_STATE, init) != 0) return 20ms;
+  return attr.qp_state == IBV_QPS_ERR ? kLastWords : 0ms;
 }
 
 }  // namespace
@@ -80,8 +81,9 @@ void Pool::watch_connection(Connection& connection, Time now) {
       host_.device.move_to(connection.qp(), IBV_QPS_ERR);
       connection.due = now + kLastWords;
     }
-    if (connection.due == kNever && owes_flushes(host_.device, connection)) {
-      connection.due = now + kLastWords;
+    if (connection.due == kNever) {
+      const Clock::duration wait = time_for_flushes(host_.device, connection);
+      if (wait > 0ms) connection.due = now + wait;
     }
     const bool awaits_cause = connection.due != kNever && may_have_refused_rdma(connection);
     if ((connection.operations == 0 && !awaits_cause) || now >= connection.due) {

@@ -141,6 +141,7 @@ int Uverbs::query_device(const Command& command) const {
 }
 
 int Uverbs::alloc_pd(const Command& command) {
+  if (std::getenv("MODEL_OUT_OF_PDS") != nullptr) return ENOMEM;
   auto pd = std::make_unique<Pd>();
   pd->number = host_.next_number++;
   command.driver_data<ib_uverbs_alloc_pd, ib_uverbs_alloc_pd_resp>().respond(pd->number);

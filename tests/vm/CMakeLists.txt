@@ -17,7 +17,6 @@ endif()
 verbshim_guest_test(programs suites/programs.sh)
 verbshim_guest_test(middleware suites/middleware.sh TIMEOUT 2400)
 
-set(VERBSHIM_OTHER_RDMA_CORES "" CACHE STRING "Prefixes that hold other releases of rdma-core to test")
 if(VERBSHIM_OTHER_RDMA_CORES)
   verbshim_guest_test(releases suites/releases.sh)
   list(JOIN VERBSHIM_OTHER_RDMA_CORES : prefixes)
