@@ -58,7 +58,7 @@ run_perf() {
 }
 
 # with_disk FUNCTION: runs it with DISK attached through the kernel's initiator. That is always over
-# Soft-RoCE, since over Soft-iWARP it does not connect to this target, with or without the plugin.
+# Soft-RoCE, since over Soft-iWARP it does not connect to this target.
 with_disk() {
   echo "transport=rdma,traddr=$RXE0,trsvcid=4421,nqn=$NQN,keep_alive_tmo=60" >/dev/nvme-fabrics
   local controller=(/sys/class/nvme/nvme*)
