@@ -187,16 +187,19 @@ bool CompletionQueue::inspect(const ibv_wc& wc) {
   return true;
 }
 
-void CompletionQueue::push(const ibv_wc& wc, Solicited solicited) {
+void CompletionQueue::push(std::span<const ibv_wc> completions, Solicited solicited) {
   const Guard guard(lock_);
-  if (ring_.full()) [[unlikely]] {
-    if (!std::exchange(overrun_, true)) host_.events->raise(IBV_EVENT_CQ_ERR, &shown_);
-    return;
-  }
   if (ring_.empty()) set(kQueued, true);
-  ring_.push(wc);
+  for (const ibv_wc& wc : completions) {
+    if (!ring_.full()) [[likely]] {
+      ring_.push(wc);
+    } else if (!std::exchange(overrun_, true)) {
+      host_.events->raise(IBV_EVENT_CQ_ERR, &shown_);
+    }
+  }
   if (arming_ == Arming::none) return;
-  if (arming_ == Arming::all || solicited == Solicited::yes || wc.status != IBV_WC_SUCCESS) {
+  if (arming_ == Arming::all || solicited == Solicited::yes ||
+      completions.front().status != IBV_WC_SUCCESS) {
     notify();
   } else if (solicited == Solicited::unknown) {
     unsure_ = true;

@@ -75,7 +75,9 @@ class CompletionQueue {
   // Whether a completion may go straight to the poller's array, with no event due and no older one.
   [[nodiscard]] bool takes_directly() const { return !has(kQueued | kArmed); }
   [[nodiscard]] bool has_queued() const { return has(kQueued); }
-  void push(const ibv_wc& wc, Solicited solicited);
+  // The first completion decides whether an event is due, so all have the same status.
+  void push(std::span<const ibv_wc> completions, Solicited solicited);
+  void push(const ibv_wc& wc, Solicited solicited) { push({&wc, 1}, solicited); }
   void emit(Harvest& harvest, const ibv_wc& wc, Solicited solicited) {
     if (harvest.cq == this && harvest.next != harvest.end && takes_directly()) [[likely]] {
       *harvest.next++ = wc;

@@ -14,6 +14,8 @@ constexpr auto kFirstTick = 1ms;
 constexpr auto kLongestTick = 8ms;
 // Lanes that wait for solicited messages say nothing of the others, which must land all the same.
 constexpr auto kLongestDeafTick = 128ms;
+constexpr auto kLongestSkip = 64ms;
+constexpr int kGraceLooks = 3;
 constexpr auto kLongestEventWait = 200ms;
 
 }  // namespace
@@ -209,8 +211,25 @@ void Engine::expect_sleep(const CompletionQueue& cq) {
 }
 
 Time Engine::on_wake(Time now) {
-  const Time next = take_over(now);
-  return std::min(next, housekeep_unlocked(now));
+  skip_until_ = {};
+  const Time next_look = take_over(now);
+  const Time next_work = housekeep_unlocked(now);
+  if (may_skip_looks_ && next_look == now + kLongestTick) {
+    skip_until_ = std::min(next_work, now + kLongestSkip);
+  }
+  return std::min(next_look, next_work);
+}
+
+// On a busy CPU a look takes work from the program, and then makes it wait for the lock.
+Time Engine::on_timeout(Time now) {
+  if (now < skip_until_) {
+    const std::unique_lock guard(gate_.lock, std::try_to_lock);
+    const uint64_t before = received_at_last_look_;
+    if (guard) received_at_last_look_ = counters_.messages_received.own();
+    if (!guard || received_at_last_look_ != before)
+      return std::min(now + kLongestTick, skip_until_);
+  }
+  return on_wake(now);
 }
 
 Time Engine::take_over(Time now) {
@@ -220,11 +239,14 @@ Time Engine::take_over(Time now) {
   progress();
   Time next = housekeep(now);
 
-  // A program that polls only after a message has come, never as it comes, waits for this thread.
   const uint64_t received = counters_.messages_received.get();
-  const bool relied_on = std::exchange(received_at_last_look_, received) == received_before &&
-                         received != received_before;
-  if (std::exchange(gate_.polled, false) && wanted() == Arming::none) {
+  if (std::exchange(received_at_last_look_, received) != received_before) grace_ = kGraceLooks;
+  // A program that lately took messages itself is only busy. Any other waits for this thread, since
+  // it polls after a message has come and never as it comes.
+  const bool is_busy = received != received_before && grace_ != 0;
+  const bool relied_on = received != received_before && grace_ == 0;
+  if (grace_ != 0) --grace_;
+  if ((std::exchange(gate_.polled, false) || is_busy) && wanted() == Arming::none) {
     tick_ = relied_on ? kFirstTick : std::min<Clock::duration>(2 * tick_, kLongestTick);
     return std::min(next, now + tick_);
   }

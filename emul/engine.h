@@ -89,6 +89,8 @@ class Engine : public Watcher {
   Counters& counters_;
   Reactor* reactor_ = nullptr;
   int (*poll_lane_)(ibv_cq*, int, ibv_wc*) = host_.device.ops.poll_cq;
+  // Whether the background thread may leave out a look while the program takes messages itself.
+  bool may_skip_looks_ = false;
   // Pollers skip a dormant engine, which only the background thread drives.
   std::atomic<bool> dormant_{false};
 
@@ -101,6 +103,7 @@ class Engine : public Watcher {
 
   void add_filled(CompletionQueue& cq);
   Time on_wake(Time now) final;
+  Time on_timeout(Time now) final;
   Time take_over(Time now);
   bool take_events();
   [[nodiscard]] Arming wanted() const;
@@ -112,6 +115,8 @@ class Engine : public Watcher {
   std::vector<Filled> filled_;
   Clock::duration tick_;
   uint64_t received_at_last_look_ = 0;
+  int grace_ = 0;  // For so many more looks, the program counts as one that takes its own messages.
+  Time skip_until_;  // Only the background thread uses it.
   bool serves_solicited_ = false;
   bool stopped_ = false;
 

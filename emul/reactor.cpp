@@ -18,10 +18,10 @@ using namespace std::chrono_literals;
 
 constexpr auto kRetryAfterFailure = 50ms;
 
-Time call(Watcher& watcher) {
+Time call(Watcher& watcher, bool was_woken) {
   const Time now = Clock::now();
   try {
-    return watcher.on_wake(now);
+    return was_woken ? watcher.on_wake(now) : watcher.on_timeout(now);
   } catch (const std::exception& error) {
     log(LogLevel::info, "background work failed and will be tried again: %s", error.what());
     return now + kRetryAfterFailure;
@@ -151,10 +151,10 @@ void Reactor::call_due() {
     due_.pop_back();
     auto found = deadlines_.find(watcher);
     if (found == deadlines_.end()) continue;
-    found->second = kNever;
+    const bool was_woken = std::exchange(found->second, kNever) == Time::min();
     running_ = watcher;
     guard.unlock();
-    const Time next = call(*watcher);
+    const Time next = call(*watcher, was_woken);
     guard.lock();
     running_ = nullptr;
     returned_.notify_all();

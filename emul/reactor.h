@@ -21,6 +21,8 @@ class Watcher {
   // Runs on the background thread when a descriptor is readable or the time has come, and returns
   // the next such time.
   virtual Time on_wake(Time now) = 0;
+  // Runs in its place if only the time has come.
+  virtual Time on_timeout(Time now) { return on_wake(now); }
 
  protected:
   ~Watcher() = default;

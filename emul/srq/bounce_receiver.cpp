@@ -46,6 +46,7 @@ BounceReceiver::BounceReceiver(Host& host, ibv_pd* pd, uint32_t max_wr, uint32_t
       staging_(host, gate_, counters_, entries_, members_, lender_, refiller_),
       copier_(host, pd, reinterpret_cast<uintptr_t>(&own_slot_)) {
   own_slot_.member = &own_member_;
+  may_skip_looks_ = true;
   if (marks_writes_) poll_lane_ = write_marks::poll_cq;
   // A queue pair's own queue gets its messages from the pool, unless a plain datagram comes.
   dormant_ = srq == nullptr;
@@ -114,8 +115,25 @@ void BounceReceiver::absorb_all(int count, Harvest& harvest) {
     if (watches_bursts) {
       for (const ibv_wc& wc : batch) planner.count_in_pass(*slot_of(wc).member);
     }
-    for (ibv_wc& wc : batch) absorb_one(wc, harvest);
+    const auto rest = harvest.next == harvest.end ? queue_run(batch) : batch;
+    for (ibv_wc& wc : rest) absorb_one(wc, harvest);
   });
+}
+
+// Once the poller's array is full, completions go to the software CQ, many to one hold of its lock.
+// Returns those that it leaves.
+std::span<ibv_wc> BounceReceiver::queue_run(std::span<ibv_wc> batch) {
+  CompletionQueue* const cq = slot_of(batch.front()).member->cq;
+  size_t taken = 0;
+  for (ibv_wc& wc : batch) {
+    Slot& slot = slot_of(wc);
+    if (!is_fast(wc) || slot.member->cq != cq) break;
+    copy_fast(wc, wc);
+    refiller_.repost(slot);
+    ++taken;
+  }
+  if (taken != 0) cq->push(batch.first(taken), Solicited::unknown);
+  return batch.subspan(taken);
 }
 
 void BounceReceiver::drain() {

@@ -70,6 +70,7 @@ class BounceReceiver final : public Engine, private QpErrorMonitor::Listener {
   void copy_fast(const ibv_wc& staged, ibv_wc& out);
   bool move_window();
   void absorb_all(int count, Harvest& harvest);
+  std::span<ibv_wc> queue_run(std::span<ibv_wc> batch);
   void absorb_one(ibv_wc& wc, Harvest& harvest);
   void absorb_slowly(Slot& slot, const ibv_wc& wc, Harvest& harvest);
   void absorb_message(Slot& slot, const ibv_wc& wc, Harvest& harvest);

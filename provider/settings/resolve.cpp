@@ -46,6 +46,21 @@ int strength(const Scope& scope) {
   return (scope.program.empty() ? 0 : 2) + (scope.device.empty() ? 0 : 1);
 }
 
+// Setting these three to off is how the plugin is switched off as a whole.
+void follow_the_main_switches(Resolved& resolved) {
+  Values& values = resolved.values;
+  if (values.srq != Emulation::off || values.xrc != Emulation::off || values.rd != RdMode::off) {
+    return;
+  }
+  for (const char* key : {"cq_ex", "qp_ex", "cq_resize", "inline_data", "query_qp"}) {
+    const Setting& setting = *find_setting(key);
+    std::string& origin = resolved.origins[&setting - catalog().data()];
+    if (origin != kDefaultOrigin) continue;
+    assign(setting, "off", values);
+    origin = "srq, xrc and rd are off";
+  }
+}
+
 }  // namespace
 
 Resolved resolve(const std::string& program, const std::string& device) {
@@ -71,6 +86,7 @@ Resolved resolve(const std::string& program, const std::string& device) {
     assign(*setting, value, resolved.values);
     resolved.origins[index] = origin;
   }
+  follow_the_main_switches(resolved);
   resolved.problems = std::move(findings.problems);
   return resolved;
 }

@@ -55,6 +55,12 @@ class Settings : public testing::Test {
   const std::string path = testing::TempDir() + "settings-" + std::to_string(getpid()) + ".conf";
 };
 
+TEST_F(Settings, ThreeSwitchesTurnEverythingOff) {
+  EXPECT_FALSE(read("srq=off\nxrc=off\n").values.any_is(Emulation::automatic));
+  EXPECT_EQ(read("srq=off\nxrc=off\nqp_ex=auto\n").values.qp_ex, Emulation::automatic);
+  EXPECT_EQ(read("srq=off\n").values.qp_ex, Emulation::automatic);
+}
+
 TEST_F(Settings, EveryOptionHasItsKey) {
   const Resolved resolved = read(
       "srq=always\nxrc=off\nrd=prefer\nsrq_min_buffer=1M\nsrq_budget=2G\nsrq_depth=full\n"
