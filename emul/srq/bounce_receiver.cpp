@@ -120,18 +120,24 @@ void BounceReceiver::absorb_all(int count, Harvest& harvest) {
   });
 }
 
-// Once the poller's array is full, completions go to the software CQ, many to one hold of its lock.
-// Returns those that it leaves.
+// Once the poller's array is full, completions go to the software CQ, many to one hold of its lock,
+// and each member's buffers go back in one post. Returns the completions that it leaves.
 std::span<ibv_wc> BounceReceiver::queue_run(std::span<ibv_wc> batch) {
   CompletionQueue* const cq = slot_of(batch.front()).member->cq;
   size_t taken = 0;
+  Slot* chain = nullptr;
   for (ibv_wc& wc : batch) {
     Slot& slot = slot_of(wc);
+    if (chain != nullptr && chain->member != slot.member) {
+      refiller_.repost_chain(*std::exchange(chain, nullptr));
+    }
     if (!is_fast(wc) || slot.member->cq != cq) break;
     copy_fast(wc, wc);
-    refiller_.repost(slot);
+    if (chain != nullptr) slot.wr.next = &chain->wr;
+    chain = &slot;
     ++taken;
   }
+  if (chain != nullptr) refiller_.repost_chain(*chain);
   if (taken != 0) cq->push(batch.first(taken), Solicited::unknown);
   return batch.subspan(taken);
 }

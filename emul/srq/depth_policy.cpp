@@ -6,6 +6,8 @@ namespace verbshim {
 namespace {
 
 constexpr uint64_t kGrowthFactor = 4;
+// This much holds the first buffers of over ten thousand members that are yet to come.
+constexpr uint64_t kMaxFloorReserve = 128 << 20;
 // A first depth takes at most this part of what first depths have left.
 constexpr uint64_t kFirstDepthDivisor = 8;
 // A burst asks for at most this much more at a time, so that pinning it leaves no gap in traffic.
@@ -42,7 +44,8 @@ uint32_t depth_for(uint64_t extra_bytes, uint32_t wanted, uint64_t size) {
 }  // namespace
 
 uint64_t DepthPolicy::extra_allowed() const {
-  return std::min(limits_.budget / 2, left_of(limits_.budget, others_.floors));
+  return left_of(limits_.budget,
+                 std::max(others_.floors, std::min(limits_.budget / 2, kMaxFloorReserve)));
 }
 
 uint64_t DepthPolicy::extra_left() const { return left_of(extra_allowed(), others_.extra); }

@@ -62,6 +62,19 @@ bool Refiller::post(Member& member, Slot& slot) {
   recycle(slot);
 }
 
+void Refiller::repost_chain(Slot& first) {
+  ibv_recv_wr* refused = &first.wr;  // Some providers leave it unset.
+  if (post_recv_(first.member->qp, &first.wr, &refused) == 0) refused = nullptr;
+  for (ibv_recv_wr* wr = &first.wr; wr != nullptr;) {
+    ibv_recv_wr* const next = std::exchange(wr->next, nullptr);
+    if (wr == refused) {
+      retry_repost(*reinterpret_cast<Slot*>(wr->wr_id));
+      refused = next;
+    }
+    wr = next;
+  }
+}
+
 void Refiller::recycle(Slot& slot) {
   Member& member = *slot.member;
   if (is_current(slot) && !lender_.is_active() && takes_receives(member) &&

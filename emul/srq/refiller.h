@@ -25,6 +25,8 @@ class Refiller {
       retry_repost(slot);
     }
   }
+  // The same for slots of one member, linked through their requests.
+  void repost_chain(Slot& first);
   // The slot is no longer counted as posted, and its message has been dealt with.
   void recycle(Slot& slot);
   void release(Slot& slot);

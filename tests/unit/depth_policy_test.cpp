@@ -109,7 +109,7 @@ TEST(DepthPolicy, KeepsItsBoundsInAnyOrderOfEvents) {
                                           : process.rest(member);
       ASSERT_GE(depth, event == 1 ? before : 1) << "run " << run;
       ASSERT_LE(depth, wanted) << "run " << run;
-      ASSERT_LE(process.claims().extra, budget / 2) << "run " << run;
+      ASSERT_LE(process.claims().extra, budget - std::min(budget / 2, 128 * kMiB)) << "run " << run;
     }
   }
 }
