@@ -1,43 +1,25 @@
-add_library(verbshim_log STATIC log.cpp)
-
 add_library(verbshim_emul STATIC
-  address.cpp
-  async_events.cpp
-  capabilities.cpp
-  cm.cpp
-  completion_queue.cpp
-  cq_notifier.cpp
-  device.cpp
-  engine.cpp
-  gaps/backing_cq.cpp
-  gaps/growable_cq.cpp
-  gaps/inline_sender.cpp
-  gaps/plain_qp.cpp
-  lock.cpp
-  loopback.cpp
-  pool/accepting.cpp
-  pool/acks.cpp
-  pool/connecting.cpp
-  pool/connection.cpp
-  pool/endpoints.cpp
-  pool/grh.cpp
-  pool/linger.cpp
-  pool/listeners.cpp
-  pool/places.cpp
-  pool/plain.cpp
-  pool/pool.cpp
-  pool/quota.cpp
-  pool/receiving.cpp
-  pool/runs.cpp
-  pool/send_queue.cpp
-  pool/sending.cpp
-  pool/upkeep.cpp
-  qp_states.cpp
-  queue_pair.cpp
-  rd/addresses.cpp
-  rd/rd_qp.cpp
-  reactor.cpp
-  regions.cpp
+  device/address.cpp
+  device/capabilities.cpp
+  device/device.cpp
+  device/loopback.cpp
+  device/rdma_cm.cpp
+  context/async_events.cpp
+  context/regions.cpp
+  progress/backing_cq.cpp
+  progress/completion_queue.cpp
+  progress/cq_notifier.cpp
+  progress/engine.cpp
+  progress/growable_cq.cpp
+  progress/reactor.cpp
+  qp/inline_sender.cpp
+  qp/plain_qp.cpp
+  qp/qp_states.cpp
+  qp/queue_pair.cpp
+  qp/work_batch.cpp
+  cm/connection_manager.cpp
+  cm/connection_quota.cpp
+  cm/listeners.cpp
   srq/bounce_allocator.cpp
   srq/bounce_pool.cpp
   srq/bounce_receiver.cpp
@@ -58,16 +40,34 @@ add_library(verbshim_emul STATIC
   srq/staging_budget.cpp
   srq/staging_controller.cpp
   srq/write_marks.cpp
-  work_batch.cpp
+  transport/frame_channel.cpp
+  transport/frame_ring.cpp
+  transport/frame_writer.cpp
+  transport/grh.cpp
+  transport/rendezvous.cpp
+  transport/rx_flow_table.cpp
+  transport/send_queue.cpp
+  transport/transport.cpp
+  transport/tx_flow_acks.cpp
+  transport/tx_flow_table.cpp
+  transport/ud_fallback.cpp
+  pool/acceptor.cpp
+  pool/connection_cache.cpp
+  pool/connector.cpp
+  pool/linger.cpp
+  pool/pool.cpp
+  pool/slot_arbiter.cpp
+  pool/watchdog.cpp
+  rd/rd_qp.cpp
   xrc/domain.cpp
-  xrc/rendezvous.cpp
+  xrc/domain_locator.cpp
   xrc/sender_qp.cpp
   xrc/target_qp.cpp
   xrc/target_table.cpp
   xrc/xrc_srq.cpp)
 target_include_directories(verbshim_emul SYSTEM PUBLIC ${rdmacm_INCLUDE_DIRS})
 target_link_libraries(verbshim_emul
-  PUBLIC verbshim_log PkgConfig::ibverbs Threads::Threads ${CMAKE_DL_LIBS})
+  PUBLIC verbshim_common PkgConfig::ibverbs ${CMAKE_DL_LIBS} PRIVATE PkgConfig::netlink)
 
 # The plugin binds its imports at load, so a call needs no stub. On ppc64el, GCC 12 makes a plugin
 # that crashes with this option.
@@ -75,10 +75,13 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   target_compile_options(verbshim_emul PUBLIC -fno-plt)
 endif()
 
-# Each folder is compiled as one unit: the data path inlines across its files, and builds are quick.
+# Folders are compiled in a few units: the data path inlines across their files, and builds are quick.
 set_target_properties(verbshim_emul PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 get_target_property(sources verbshim_emul SOURCES)
 foreach(source IN LISTS sources)
   get_filename_component(folder ${source} DIRECTORY)
-  set_source_files_properties(${source} PROPERTIES UNITY_GROUP emul_${folder})
+  string(REGEX REPLACE "^(device|context|progress|qp)$" base unit ${folder})
+  string(REGEX REPLACE "^(cm|transport)$" pool unit ${unit})
+  string(REGEX REPLACE "^(rd|xrc)$" services unit ${unit})
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP emul_${unit})
 endforeach()

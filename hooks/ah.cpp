@@ -1,6 +1,6 @@
 // With rd on, the plugin notes where each address handle leads. iWARP has none, so it gets
 // stand-ins.
-#include "emul/log.h"
+#include "common/log.h"
 #include "hooks/boundary.h"
 #include "hooks/context.h"
 
@@ -9,20 +9,20 @@ namespace {
 
 ibv_ah* create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
   Context& state = Context::of(pd->context);
-  const Device& device = state.host.device;
+  const Device& device = state.ctx.device;
   return returning_object([&] {
     if (!device.is_iwarp()) {
       Owned<ibv_ah> ah = device.create_ah(pd, *attr);
-      state.addresses.add(ah.get(), destination_of(device, *attr));
+      state.addresses.add(ah.get(), resolve_path(device, *attr));
       return ah.release();
     }
-    const Destination destination = destination_of(device, *attr);
-    if (destination.refusal != nullptr) {
-      log(LogLevel::error, "%s: cannot use this address: %s", device.name(), destination.refusal);
+    const Path path = resolve_path(device, *attr);
+    if (path.refusal != nullptr) {
+      log(LogLevel::error, "%s: cannot use this address: %s", device.name(), path.refusal);
       fail(EHOSTUNREACH);
     }
     auto ah = std::make_unique<ibv_ah>(ibv_ah{pd->context, pd, kProxyHandle});
-    state.addresses.add(ah.get(), destination);
+    state.addresses.add(ah.get(), path);
     return ah.release();
   });
 }
@@ -30,7 +30,7 @@ ibv_ah* create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
 int destroy_ah(ibv_ah* ah) {
   Context& state = Context::of(ah->context);
   if (!state.inherited()) state.addresses.remove(ah);
-  if (!state.host.device.is_iwarp()) return state.vendor().destroy_ah(ah);
+  if (!state.ctx.device.is_iwarp()) return state.vendor().destroy_ah(ah);
   delete ah;
   return 0;
 }

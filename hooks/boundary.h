@@ -1,6 +1,6 @@
 #pragma once
 
-#include "emul/error.h"
+#include "common/error.h"
 
 // No exception crosses into C. A thread's cancellation is not one of these, and passes.
 namespace verbshim {

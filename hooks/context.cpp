@@ -1,6 +1,6 @@
 #include "hooks/context.h"
 
-#include "emul/log.h"
+#include "common/log.h"
 #include "hooks/registry.h"
 
 namespace verbshim {
@@ -61,13 +61,13 @@ bool pool_suits(const Device& device) {
 }  // namespace
 
 Context::Context(const Platform& provider, ibv_context* context, Options options)
-    : host(context, unsupported_ops(), std::move(options), provider.counters()),
+    : ctx(context, unsupported_ops(), std::move(options), provider.counters()),
       platform(provider) {}
 
 Context::~Context() = default;
 
 void Context::set_ops(const DeviceOps& ops) {
-  ibv_context* context = host.device.context();
+  ibv_context* context = ctx.device.context();
   platform.set_ops(context, ops);
   auto* const self = reinterpret_cast<void* (*)()>(this);
   if (context->ops._compat_async_event != self) context->ops._compat_async_event = self;
@@ -75,46 +75,46 @@ void Context::set_ops(const DeviceOps& ops) {
 
 void Context::adopt(const DeviceOps& vendor_ops) {
 #define VERBSHIM_ADOPT(name, result, parameters) \
-  if (vendor_ops.name != nullptr) host.device.ops.name = vendor_ops.name;
+  if (vendor_ops.name != nullptr) ctx.device.ops.name = vendor_ops.name;
   VERBSHIM_OPS(VERBSHIM_ADOPT)
 #undef VERBSHIM_ADOPT
   posts_sends_ = posts_sends_ || vendor_ops.post_send != nullptr;
   has_every_op_ =
       has_every_op_ || (vendor_ops.create_cq_ex != nullptr && vendor_ops.create_qp_ex != nullptr &&
                         vendor_ops.resize_cq != nullptr && vendor_ops.query_qp != nullptr);
-  set_ops(control_hooks(host.options));
+  set_ops(control_hooks(ctx.options));
   if (emulating_) set_ops(data_hooks());
 }
 
-void Context::unhook() { platform.set_ops(host.device.context(), vendor()); }
+void Context::unhook() { platform.set_ops(ctx.device.context(), vendor()); }
 
 bool Context::may_emulate() {
-  host.device.query();
-  if (host.options.any_is(Emulation::always) || host.options.rd != RdMode::off) return true;
+  ctx.device.query();
+  if (ctx.options.any_is(Emulation::always) || ctx.options.rd != RdMode::off) return true;
   // A device that reports all of this has never been seen to lack a verb.
-  const bool is_complete = has_every_op_ && host.capabilities.reports_srq() &&
-                           (host.device.limits().device_cap_flags & IBV_DEVICE_XRC) != 0;
+  const bool is_complete = has_every_op_ && ctx.capabilities.reports_srq() &&
+                           (ctx.device.limits().device_cap_flags & IBV_DEVICE_XRC) != 0;
   return has_rc() && !is_complete;
 }
 
 // libibverbs sets this field once the vendor has returned the context.
-bool Context::is_open() const { return host.device.context()->ops._compat_query_device != nullptr; }
+bool Context::is_open() const { return ctx.device.context()->ops._compat_query_device != nullptr; }
 
 const Context::Features& Context::features() {
   const Guard guard(setup_);
   if (features_) return *features_;
-  host.device.query();
-  const Options& options = host.options;
+  ctx.device.query();
+  const Options& options = ctx.options;
   const auto decide = [&](Emulation setting, bool is_native) {
     return setting == Emulation::always ||
            (setting == Emulation::automatic && !is_native && has_rc());
   };
   const bool rd = options.rd == RdMode::require || (options.rd == RdMode::prefer && has_rc());
-  const bool has_xrc = (host.device.limits().device_cap_flags & IBV_DEVICE_XRC) != 0;
+  const bool has_xrc = (ctx.device.limits().device_cap_flags & IBV_DEVICE_XRC) != 0;
   // Only an emulated SRQ can serve an RD queue pair, and nothing tells in advance which one will.
   return features_.emplace(
-      Features{.srq = decide(options.srq, host.capabilities.reports_srq() && !rd),
-               .xrc = decide(options.xrc, has_xrc || !pool_suits(host.device)),
+      Features{.srq = decide(options.srq, ctx.capabilities.reports_srq() && !rd),
+               .xrc = decide(options.xrc, has_xrc || !pool_suits(ctx.device)),
                .rd = rd});
 }
 
@@ -122,15 +122,15 @@ void Context::announce(const Emulation& setting, const char* verb) {
   const Guard guard(setup_);
   if (std::ranges::find(announced_, &setting) != announced_.end()) return;
   announced_.push_back(&setting);
-  log(LogLevel::info, "%s: emulating %s", host.device.name(), verb);
+  log(LogLevel::info, "%s: emulating %s", ctx.device.name(), verb);
 }
 
 int Context::take_over_events(int real_fd) {
-  auto events = std::make_shared<AsyncEvents>(host.device, real_fd);
-  Registry::instance().set_events(host.device.context(), events);
-  host.events = std::move(events);
-  log(LogLevel::debug, "%s: hooked", host.device.name());
-  return host.events->shown_fd();
+  auto events = std::make_shared<AsyncEvents>(ctx.device, real_fd);
+  Registry::instance().set_events(ctx.device.context(), events);
+  ctx.events = std::move(events);
+  log(LogLevel::debug, "%s: hooked", ctx.device.name());
+  return ctx.events->visible_fd();
 }
 
 void Context::begin_emulating() {
@@ -138,8 +138,8 @@ void Context::begin_emulating() {
   const Guard guard(setup_);
   if (emulating_) return;
   // Only where an old kernel gave out the descriptor after the vendor had set its ops.
-  ibv_context* context = host.device.context();
-  if (!host.events) context->async_fd = take_over_events(context->async_fd);
+  ibv_context* context = ctx.device.context();
+  if (!ctx.events) context->async_fd = take_over_events(context->async_fd);
   set_ops(data_hooks());
   emulating_ = true;
 }
@@ -174,25 +174,25 @@ void Context::discard_from(std::unordered_map<Object*, std::unique_ptr<Object>>&
 }
 
 ibv_qp* Context::keep(std::unique_ptr<QueuePair> qp) {
-  ibv_qp* shown = &qp->proxy().qp;
-  keep_in(qps_, std::move(qp), shown->pd);
-  return shown;
+  ibv_qp* visible = &qp->proxy().qp;
+  keep_in(qps_, std::move(qp), visible->pd);
+  return visible;
 }
 
 ibv_srq* Context::keep(std::unique_ptr<SharedQueue> srq) {
-  ibv_srq* shown = srq->srq();
-  keep_in(srqs_, std::move(srq), shown->pd);
-  return shown;
+  ibv_srq* visible = srq->srq();
+  keep_in(srqs_, std::move(srq), visible->pd);
+  return visible;
 }
 
 ibv_xrcd* Context::keep(std::unique_ptr<XrcDomain> domain) {
-  ibv_xrcd* shown = domain->xrcd();
+  ibv_xrcd* visible = domain->xrcd();
   keep_in(domains_, std::move(domain), nullptr);
-  return shown;
+  return visible;
 }
 
 XrcDomain& Context::domain(ibv_xrcd* xrcd) const {
-  if (xrcd == nullptr || xrcd->context != host.device.context()) fail(EINVAL);
+  if (xrcd == nullptr || xrcd->context != ctx.device.context()) fail(EINVAL);
   return XrcDomain::of(xrcd);
 }
 
@@ -227,7 +227,7 @@ ibv_pd* Context::without_parent(ibv_pd* pd) {
 }
 
 void Context::shut_down() {
-  if (host.events) host.events->stop_waiting_for_acknowledgements();
+  if (ctx.events) ctx.events->stop_waiting_for_acknowledgements();
   qps_.clear();
   srqs_.clear();
   domains_.clear();

@@ -5,8 +5,8 @@
 #include <optional>
 #include <unordered_map>
 
-#include "emul/host.h"
-#include "emul/pool/shared_pool.h"
+#include "emul/context/device_context.h"
+#include "emul/pool/pool.h"
 #include "emul/rd/addresses.h"
 #include "emul/srq/shared_queue.h"
 #include "emul/xrc/domain.h"
@@ -17,7 +17,7 @@
 namespace verbshim {
 
 // The plugin's state for one open context.
-class Context {
+class Context : NonCopyable {
  public:
   struct Features {
     bool srq = false;
@@ -27,8 +27,6 @@ class Context {
 
   Context(const Platform& provider, ibv_context* context, Options options);
   ~Context();
-  Context(const Context&) = delete;
-  Context& operator=(const Context&) = delete;
 
   // One load, from a field that libibverbs keeps for old programs and that none of them read.
   static Context& of(ibv_context* context) {
@@ -39,14 +37,14 @@ class Context {
     return reinterpret_cast<const Context*>(context->ops._compat_async_event) == this;
   }
 
-  Host host;
-  CqTable cqs{host};
-  QpRecords qp_records{host};
-  Addresses addresses{host.gates};
-  SharedPool pool{host};
+  DeviceContext ctx;
+  CqTable cqs{ctx};
+  QpRecords qp_records{ctx};
+  Addresses addresses{ctx.poll_contexts};
+  SharedPool pool{ctx};
   const Platform& platform;
 
-  [[nodiscard]] const DeviceOps& vendor() const { return host.device.ops; }
+  [[nodiscard]] const DeviceOps& vendor() const { return ctx.device.ops; }
   [[nodiscard]] bool inherited() const { return generation_ != fork_generation(); }
 
   void adopt(const DeviceOps& vendor_ops);
@@ -92,7 +90,7 @@ class Context {
  private:
   // Trying RC would give every program that queries the device a queue pair. EFA and early mana
   // report no RDMA reads, and early mana's provider cannot post at all.
-  [[nodiscard]] bool has_rc() const { return posts_sends_ && host.capabilities.reports_rc(); }
+  [[nodiscard]] bool has_rc() const { return posts_sends_ && ctx.capabilities.reports_rc(); }
   void set_ops(const DeviceOps& ops);
   template <typename Object>
   void keep_in(std::unordered_map<Object*, std::unique_ptr<Object>>& objects,

@@ -17,7 +17,7 @@ ibv_cq* noted(Context& state, ibv_cq* cq, const CqOrigin& origin) {
 
 // Some providers that can resize use a CQ's size field as their ring's, so it must stay theirs.
 bool resizes_only_proxies(const Context& state) {
-  return state.host.options.cq_resize == Emulation::always;
+  return state.ctx.options.cq_resize == Emulation::always;
 }
 
 ibv_cq* create_cq(ibv_context* context, int entries, ibv_comp_channel* channel, int vector) {
@@ -40,13 +40,13 @@ CqOrigin origin_of(const ibv_cq_init_attr_ex& attr) {
 }
 
 ibv_cq* create_extended(Context& state, ibv_cq_init_attr_ex& attr) {
-  const Emulation& setting = state.host.options.cq_ex;
+  const Emulation& setting = state.ctx.options.cq_ex;
   const auto entries = static_cast<int>(attr.cqe);  // irdma overwrites the field.
   const bool can_serve = CqProxy::can_serve(attr);
   const bool forced =
       setting == Emulation::always || (setting != Emulation::off && resizes_only_proxies(state));
   if (!forced || !can_serve) {
-    if (ibv_cq_ex* cq = state.vendor().create_cq_ex(state.host.device.context(), &attr)) {
+    if (ibv_cq_ex* cq = state.vendor().create_cq_ex(state.ctx.device.context(), &attr)) {
       return noted(state, ibv_cq_ex_to_cq(cq), origin_of(attr));
     }
     // If the arguments are at fault, the plain verb says so again.
@@ -66,7 +66,7 @@ ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* attr) {
 
 int resize_cq(ibv_cq* cq, int entries) {
   Context& state = Context::of(cq->context);
-  const Emulation& setting = state.host.options.cq_resize;
+  const Emulation& setting = state.ctx.options.cq_resize;
   return returning_errno([&] {
     if (setting != Emulation::always || CqProxy::of(cq) == nullptr) {
       const int error = state.cqs.resize_by_device(cq, entries);

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <thread>
 
-#include "emul/completion_queue.h"
+#include "emul/progress/completion_queue.h"
 
 namespace verbshim {
 

@@ -63,12 +63,12 @@ bool CqProxy::can_serve(const ibv_cq_init_attr_ex& attr) {
          (!has_flags || (attr.flags & ~uint32_t{IBV_CREATE_CQ_ATTR_SINGLE_THREADED}) == 0);
 }
 
-CqProxy::CqProxy(Host& host, int entries, ibv_comp_channel* channel, int vector)
-    : room{}, poll(host.device.ops.poll_cq) {
-  cq.context = host.device.context();
+CqProxy::CqProxy(DeviceContext& ctx, int entries, ibv_comp_channel* channel, int vector)
+    : room{}, poll(ctx.device.ops.poll_cq) {
+  cq.context = ctx.device.context();
   cq.channel = channel;
   cq.handle = kProxyHandle;
-  real = backing.emplace(host, cq, entries, vector).get();
+  real = backing.emplace(ctx, cq, entries, vector).get();
   cq.cqe = real->cqe;
 
   ex.start_poll = start_poll;

@@ -3,9 +3,9 @@
 #include <atomic>
 #include <optional>
 
-#include "emul/batch_lock.h"
-#include "emul/gaps/backing_cq.h"
-#include "emul/queue_pair.h"
+#include "common/batch_lock.h"
+#include "emul/progress/backing_cq.h"
+#include "emul/qp/queue_pair.h"
 
 namespace verbshim {
 
@@ -23,7 +23,7 @@ struct CqProxy {
     return cq != nullptr && cq->handle == kProxyHandle ? of(cq)->real : cq;
   }
 
-  CqProxy(Host& host, int entries, ibv_comp_channel* channel, int vector);
+  CqProxy(DeviceContext& ctx, int entries, ibv_comp_channel* channel, int vector);
 
   union {
     ibv_cq cq;
@@ -40,20 +40,18 @@ struct CqProxy {
 };
 
 // Puts the real CQ in a field of the program's for the length of a call to the vendor.
-class RealCqIn {
+class RealCqIn : NonCopyable {
  public:
-  explicit RealCqIn(ibv_cq*& field) : field_(field), shown_(field) {
+  explicit RealCqIn(ibv_cq*& field) : field_(field), visible_(field) {
     if (ibv_cq* real = CqProxy::real_of(field); real != field) field = real;
   }
   ~RealCqIn() {
-    if (field_ != shown_) field_ = shown_;
+    if (field_ != visible_) field_ = visible_;
   }
-  RealCqIn(const RealCqIn&) = delete;
-  RealCqIn& operator=(const RealCqIn&) = delete;
 
  private:
   ibv_cq*& field_;
-  ibv_cq* const shown_;
+  ibv_cq* const visible_;
 };
 
 }  // namespace verbshim

@@ -6,7 +6,7 @@ namespace verbshim {
 
 // A vendor's own verbs make CQs that no hook sees.
 CqTable::Entry& CqTable::entry_of(ibv_cq* cq) {
-  if (cq == nullptr || cq->context != host_.device.context()) fail(EINVAL);
+  if (cq == nullptr || cq->context != ctx_.device.context()) fail(EINVAL);
   Entry& entry = entries_[cq];
   if (entry.real == nullptr) {
     entry.real = cq;
@@ -24,7 +24,7 @@ void CqTable::note(ibv_cq* cq, const CqOrigin& origin) {
 }
 
 ibv_cq* CqTable::make_proxy(int entries, ibv_comp_channel* channel, int vector) {
-  auto proxy = std::make_unique<CqProxy>(host_, entries, channel, vector);
+  auto proxy = std::make_unique<CqProxy>(ctx_, entries, channel, vector);
   const Guard guard(lock_);
   Entry& entry = entries_[&proxy->cq];
   entry.real = proxy->real;
@@ -49,7 +49,7 @@ ShadowCq& CqTable::shadow_of(ibv_cq* cq, Entry& entry) {
     slots_ = current.data();
     size_ = static_cast<uint32_t>(current.size());
   }
-  auto fresh = std::make_unique<ShadowCq>(host_, entry.real, *cq);
+  auto fresh = std::make_unique<ShadowCq>(ctx_, entry.real, *cq);
   if (entry.origin.extended) {
     fresh->extended = std::make_unique<ExtendedPoller>(*fresh, *reinterpret_cast<ibv_cq_ex*>(cq));
   }
@@ -114,7 +114,7 @@ int CqTable::resize_by_device(ibv_cq* cq, int entries) try {
   const Guard guard(lock_);
   Entry& entry = entry_of(cq);
   if (!entry.shadow) {
-    check(host_.device.ops.resize_cq(entry.real, entries));
+    check(ctx_.device.ops.resize_cq(entry.real, entries));
     cq->cqe = entry.real->cqe;
   } else if (entry.shadow->growable() == nullptr) {
     entry.shadow->resize(entries);
@@ -154,8 +154,8 @@ void CqTable::destroy(ibv_cq* cq) {
       if (GrowableCq* growable = entry.shadow->growable()) growable->destroy_extensions();
     }
     if (entry.proxy) entry.proxy->backing->destroy();
-    if (entry.shadow || entry.proxy) host_.events->retire(*cq);
-    if (!entry.proxy) check(host_.device.ops.destroy_cq(cq));
+    if (entry.shadow || entry.proxy) ctx_.events->retire(*cq);
+    if (!entry.proxy) check(ctx_.device.ops.destroy_cq(cq));
   } catch (const std::exception&) {
     guard.lock();
     if (entry.shadow) slot(handle) = entry.shadow.get();

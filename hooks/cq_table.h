@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "emul/engine.h"
+#include "emul/progress/engine.h"
 #include "hooks/cq_ex.h"
 #include "hooks/cq_proxy.h"
 
@@ -31,12 +31,10 @@ struct CqOrigin {
 class CqTable {
  public:
   // Counts a work queue's completions against the real CQ that it must be made with.
-  class Claim {
+  class Claim : NonCopyable {
    public:
     Claim(CqTable& table, ibv_cq* cq, uint64_t completions, bool needs_locks);
     ~Claim();
-    Claim(const Claim&) = delete;
-    Claim& operator=(const Claim&) = delete;
 
     [[nodiscard]] ibv_cq* real() const { return real_; }
 
@@ -47,7 +45,7 @@ class CqTable {
     ibv_cq* real_ = nullptr;
   };
 
-  explicit CqTable(Host& host) : host_(host) {}
+  explicit CqTable(DeviceContext& ctx) : ctx_(ctx) {}
 
   // Finds a real CQ's shadow, with no lock, by its kernel handle: a small number unique in the
   // context.
@@ -91,7 +89,7 @@ class CqTable {
     return handle < kFirstSlots ? first_slots_[handle] : slots_.load()[handle];
   }
 
-  Host& host_;
+  DeviceContext& ctx_;
   // Programs make their CQs early, and a slot in place saves each poll two loads.
   std::array<std::atomic<ShadowCq*>, kFirstSlots> first_slots_{};
   std::atomic<uint32_t> size_{0};

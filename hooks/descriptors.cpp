@@ -8,7 +8,7 @@
 #include <cstring>
 #include <span>
 
-#include "emul/log.h"
+#include "common/log.h"
 #include "hooks/boundary.h"
 #include "hooks/context.h"
 #include "hooks/registry.h"
@@ -69,18 +69,18 @@ void name_real_fd(int command_fd, const ib_uverbs_ioctl_hdr& call, ib_uverbs_att
 // Allocating the descriptor is the last step of opening a context.
 void finish_opening(int command_fd, ib_uverbs_attr& allocated) {
   Context* context = Registry::instance().find_by_command_fd(command_fd);
-  if (context == nullptr || context->host.events) return;
+  if (context == nullptr || context->ctx.events) return;
   const int error = returning_errno([&] {
     if (context->may_emulate()) {
       allocated.data_s64 = context->take_over_events(static_cast<int>(allocated.data_s64));
     }
   });
   if (error != 0) {
-    log(LogLevel::warn, "%s: left as it is: %s", context->host.device.name(), strerror(error));
+    log(LogLevel::warn, "%s: left as it is: %s", context->ctx.device.name(), strerror(error));
   }
-  if (context->host.events) return;
+  if (context->ctx.events) return;
   context->unhook();
-  vendor_freed_context(context->host.device.context());
+  vendor_freed_context(context->ctx.device.context());
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ namespace verbshim {
 namespace {
 
 // Each SRQ in use takes a CQ and a descriptor.
-constexpr int kMostSrqs = 65536;
+constexpr int kMaxSrqs = 65536;
 
 // Told to share a receive queue, libfabric lists a device with XRC as two domains that cannot talk
 // to each other, and Open MPI spreads its ranks over all that are listed.
@@ -20,9 +20,9 @@ bool xrc_would_split_a_job(const Options& options) {
 
 // On iWARP each member is staged as deeply as its whole SRQ, which takes more memory than a private
 // queue. Programs that can do without an SRQ, such as SPDK and PSM3, choose by max_srq.
-bool srq_would_cost_more(const Host& host) {
-  return host.options.srq == Emulation::automatic && host.device.is_iwarp() &&
-         !host.capabilities.reports_srq();
+bool srq_would_cost_more(const DeviceContext& ctx) {
+  return ctx.options.srq == Emulation::automatic && ctx.device.is_iwarp() &&
+         !ctx.capabilities.reports_srq();
 }
 
 int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input,
@@ -33,12 +33,12 @@ int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input
   return returning_errno([&] {
     const Context::Features& features = state.features();
     ibv_device_attr& limits = attr->orig_attr;
-    if (features.xrc && !xrc_would_split_a_job(state.host.options)) {
+    if (features.xrc && !xrc_would_split_a_job(state.ctx.options)) {
       limits.device_cap_flags |= IBV_DEVICE_XRC;
     }
     if (features.srq) {
-      limits.max_srq = srq_would_cost_more(state.host) ? 0 : std::min(kMostSrqs, limits.max_cq / 2);
-      limits.max_srq_wr = static_cast<int>(max_srq_entries(state.host.device, state.host.options));
+      limits.max_srq = srq_would_cost_more(state.ctx) ? 0 : std::min(kMaxSrqs, limits.max_cq / 2);
+      limits.max_srq_wr = static_cast<int>(max_srq_entries(state.ctx.device, state.ctx.options));
       limits.max_srq_sge = kMaxReceiveSge;
       limits.device_cap_flags |= IBV_DEVICE_SRQ_RESIZE;
     }
@@ -52,8 +52,8 @@ void async_event(ibv_context* context, ibv_async_event* event) {
   if (!AsyncEvents::last_was_real()) return;
   Context& state = Context::of(context);
   state.vendor().async_event(context, event);
-  if (!state.host.events) return;
-  const bool translated = state.host.events->translate(*event);
+  if (!state.ctx.events) return;
+  const bool translated = state.ctx.events->translate(*event);
   if (event->event_type != IBV_EVENT_QP_FATAL && event->event_type != IBV_EVENT_QP_REQ_ERR &&
       event->event_type != IBV_EVENT_QP_ACCESS_ERR) {
     return;
@@ -67,7 +67,7 @@ void async_event(ibv_context* context, ibv_async_event* event) {
 ibv_pd* alloc_pd(ibv_context* context) {
   Context& state = Context::of(context);
   return returning_object([&] {
-    Owned<ibv_pd> pd = state.host.device.alloc_pd();
+    Owned<ibv_pd> pd = state.ctx.device.alloc_pd();
     state.note_pd(pd.get());
     return pd.release();
   });

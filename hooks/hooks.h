@@ -2,9 +2,9 @@
 
 #include <sys/types.h>
 
-#include "emul/counters.h"
-#include "emul/device_ops.h"
-#include "emul/options.h"
+#include "common/counters.h"
+#include "common/options.h"
+#include "emul/device/device_ops.h"
 
 // What provider/ needs to put the hooks in place.
 namespace verbshim {

@@ -32,7 +32,7 @@ int record(ibv_mr* mr, ibv_pd* pd, Region region) {
   region.key = mr->lkey;
   region.pd = pd->handle;
   region.mr = mr;
-  return returning_errno([&] { Context::of(pd->context).host.regions.add(region); });
+  return returning_errno([&] { Context::of(pd->context).ctx.regions.add(region); });
 }
 
 ibv_mr* registered(
@@ -92,13 +92,16 @@ ibv_mr* import_mr(ibv_pd* pd, uint32_t handle) {
 // Returns false for a region that the plugin never knew.
 bool withdraw(ibv_mr* mr, Region& region) {
   Context& state = Context::of(mr->context);
-  if (state.inherited() || !state.host.regions.copy(mr->lkey, region)) return false;
+  if (state.inherited() || !state.ctx.regions.copy(mr->lkey, region)) return false;
   returning_errno([&] {
-    if (const std::shared_ptr<Pool> pool = state.pool.existing()) pool->linger_for(mr->lkey);
+    if (const std::shared_ptr<Pool> pool = state.pool.existing())
+      pool->linger().wait_for_region(mr->lkey);
   });
   // Hardware would have written the messages that have arrived by now.
-  returning_errno([&] { state.host.gates.quiesce([](Gate& gate) { gate.engine->progress(); }); });
-  state.host.regions.remove(mr->lkey, mr);
+  returning_errno([&] {
+    state.ctx.poll_contexts.quiesce([](PollContext& polling) { polling.engine->progress(); });
+  });
+  state.ctx.regions.remove(mr->lkey, mr);
   return true;
 }
 

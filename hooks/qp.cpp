@@ -18,7 +18,7 @@ int modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int mask) {
 int query_qp(ibv_qp* qp, ibv_qp_attr* attr, int mask, ibv_qp_init_attr* init) {
   Context& state = Context::of(qp->context);
   const QpProxy* proxy = QpProxy::of(qp);
-  const Emulation& setting = state.host.options.query_qp;
+  const Emulation& setting = state.ctx.options.query_qp;
   // RD and XRC queue pairs always answer for themselves.
   ibv_qp* real = proxy != nullptr ? proxy->owner->sender() : qp;
   if (setting != Emulation::always || real == nullptr) {

@@ -1,8 +1,8 @@
 // Chooses what a new queue pair is: the vendor's own, or one of the kinds behind a proxy.
 #include <cstring>
 
-#include "emul/gaps/plain_qp.h"
-#include "emul/log.h"
+#include "common/log.h"
+#include "emul/qp/plain_qp.h"
 #include "emul/rd/rd_qp.h"
 #include "emul/srq/member_qp.h"
 #include "emul/xrc/sender_qp.h"
@@ -27,13 +27,13 @@ bool is_basic(ibv_qp_type type) {
 }
 
 bool wants_rd(Context& state, const ibv_qp_init_attr_ex& attr, const SharedQueue* srq) {
-  if (attr.qp_type != IBV_QPT_UD || state.host.options.rd == RdMode::off || !state.features().rd) {
+  if (attr.qp_type != IBV_QPT_UD || state.ctx.options.rd == RdMode::off || !state.features().rd) {
     return false;
   }
   if (attr.srq == nullptr || srq != nullptr) return true;
-  if (state.host.options.rd == RdMode::prefer) return false;
+  if (state.ctx.options.rd == RdMode::prefer) return false;
   log(LogLevel::error, "%s: reliable datagrams need an emulated SRQ; remove srq = off",
-      state.host.device.name());
+      state.ctx.device.name());
   fail(EOPNOTSUPP);
 }
 
@@ -43,7 +43,7 @@ std::unique_ptr<QueuePair> create_xrc(Context& state, ibv_qp_init_attr_ex& attr)
     return std::make_unique<XrcTargetQp>(state.domain(attr.xrcd), state.pool, attr, 0);
   }
   if (!has_pd(attr)) fail(EINVAL);
-  check_pooled_send_ops(state.host.device, attr);
+  check_pooled_send_ops(state.ctx.device, attr);
   state.begin_emulating();
   auto qp = std::make_unique<XrcSenderQp>(state.pool.get(), state.cqs.shadow(attr.send_cq), attr);
   if (has(attr, IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)) {
@@ -53,7 +53,7 @@ std::unique_ptr<QueuePair> create_xrc(Context& state, ibv_qp_init_attr_ex& attr)
 }
 
 std::unique_ptr<QueuePair> create_rd(Context& state, ibv_qp_init_attr_ex& attr, SharedQueue* srq) {
-  check_pooled_send_ops(state.host.device, attr);
+  check_pooled_send_ops(state.ctx.device, attr);
   ShadowCq& send_cq = state.cqs.shadow(attr.send_cq);
   ShadowCq& recv_cq = state.cqs.shadow(attr.recv_cq);
   auto qp = std::make_unique<RdQp>(state.pool.get(), state.addresses, srq, send_cq, recv_cq, attr);
@@ -71,8 +71,8 @@ struct SendGaps {
 
 SendGaps find_send_gaps(Context& state, const ibv_qp_init_attr_ex& attr) {
   if (!is_basic(attr.qp_type) || !has_pd(attr) || attr.send_cq == nullptr) return {};
-  const Options& options = state.host.options;
-  Capabilities& device = state.host.capabilities;
+  const Options& options = state.ctx.options;
+  Capabilities& device = state.ctx.capabilities;
   const auto seems_to_have_inline_data = [&] {
     return !device.is_known_to_lack_inline_data(attr.pd, CqProxy::real_of(attr.send_cq));
   };
@@ -84,7 +84,7 @@ SendGaps find_send_gaps(Context& state, const ibv_qp_init_attr_ex& attr) {
   // The vendor's builders would not pass through the copy of inline data.
   gaps.builders = state.emulates(options.qp_ex, [&] { return !device.is_known_to_lack_qp_ex(); }) ||
                   (gaps.inline_data && (options.qp_ex != Emulation::off || device.has_qp_ex()));
-  if (gaps.builders) check_direct_send_ops(state.host.device, attr);
+  if (gaps.builders) check_direct_send_ops(state.ctx.device, attr);
   return gaps;
 }
 
@@ -93,8 +93,8 @@ SendGaps find_send_gaps(Context& state, const ibv_qp_init_attr_ex& attr) {
 bool reveals_a_gap(Context& state, const ibv_qp_init_attr_ex& asked, ibv_qp* made,
                    const ibv_qp_cap& granted) {
   if (!is_basic(asked.qp_type) || !has_pd(asked) || asked.send_cq == nullptr) return false;
-  const Options& options = state.host.options;
-  Capabilities& device = state.host.capabilities;
+  const Options& options = state.ctx.options;
+  Capabilities& device = state.ctx.capabilities;
   const bool inline_data =
       asked.cap.max_inline_data != 0 && (made == nullptr || granted.max_inline_data == 0) &&
       state.emulates(options.inline_data, [&] { return device.has_inline_data(); });
@@ -107,7 +107,7 @@ bool reveals_a_gap(Context& state, const ibv_qp_init_attr_ex& asked, ibv_qp* mad
 // Returns the real CQ to make the work queue with. The vendor judges a CQ that makes no sense.
 ibv_cq* claim(Context& state, std::optional<CqTable::Claim>& place, ibv_cq* cq, uint32_t depth,
               bool needs_locks) {
-  if (cq == nullptr || cq->context != state.host.device.context()) return CqProxy::real_of(cq);
+  if (cq == nullptr || cq->context != state.ctx.device.context()) return CqProxy::real_of(cq);
   return place.emplace(state.cqs, cq, depth, needs_locks).real();
 }
 
@@ -143,17 +143,17 @@ std::unique_ptr<QueuePair> create_direct(Context& state, ibv_qp_init_attr_ex& at
     if (member->overrides_rnr()) state.platform.hook_rdmacm();
     qp = std::move(member);
   } else {
-    qp = std::make_unique<PlainQp>(state.host, real);
+    qp = std::make_unique<PlainQp>(state.ctx, real);
   }
   if (gaps.inline_data) real.cap.max_inline_data = attr.cap.max_inline_data;
   attr.cap = real.cap;
   if (gaps.inline_data) {
     qp->emulate_inline_data(attr.cap);
-    state.announce(state.host.options.inline_data, "inline data");
+    state.announce(state.ctx.options.inline_data, "inline data");
   }
   if (gaps.builders) {
     add_direct_builders(state.platform, state.vendor(), qp->proxy(), attr.cap);
-    state.announce(state.host.options.qp_ex, "ibv_qp_ex");
+    state.announce(state.ctx.options.qp_ex, "ibv_qp_ex");
   } else if (has(attr, IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)) {
     pass_builders_on(state.platform, qp->proxy());
   }
@@ -211,16 +211,16 @@ ibv_qp* create_once(Context& state, const ibv_qp_init_attr_ex& asked, ibv_qp_cap
       state.qp_records.add(real.get(), std::move(record));
       return real.release();
     }
-    ibv_qp& shown = qp->proxy().qp;
-    shown.send_cq = asked.send_cq;
-    shown.recv_cq = asked.recv_cq;
-    if (has_pd(asked)) shown.pd = asked.pd;
+    ibv_qp& visible = qp->proxy().qp;
+    visible.send_cq = asked.send_cq;
+    visible.recv_cq = asked.recv_cq;
+    if (has_pd(asked)) visible.pd = asked.pd;
     record->cap = granted = attr.cap;
-    state.qp_records.add(&shown, std::move(record));
+    state.qp_records.add(&visible, std::move(record));
     try {
       return state.keep(std::move(qp));
     } catch (const std::exception&) {
-      state.qp_records.remove(&shown);
+      state.qp_records.remove(&visible);
       throw;
     }
   });

@@ -11,7 +11,7 @@ namespace {
 // pointers, six at most, so one signature passes any of them on in its registers.
 using Entry = long (*)(ibv_qp_ex*, long, long, long, long, long);
 constexpr size_t kFirstEntry = offsetof(ibv_qp_ex, wr_atomic_cmp_swp);
-constexpr size_t kMostEntries = 32;
+constexpr size_t kMaxEntries = 32;
 
 Entry* entries_of(void* qp) {
   return reinterpret_cast<Entry*>(static_cast<std::byte*>(qp) + kFirstEntry);
@@ -29,7 +29,7 @@ long pass_on(ibv_qp_ex* qp, long a, long b, long c, long d, long e) {
 }
 
 template <size_t... kIndex>
-constexpr std::array<Entry, kMostEntries> passers(std::index_sequence<kIndex...> /*all*/) {
+constexpr std::array<Entry, kMaxEntries> passers(std::index_sequence<kIndex...> /*all*/) {
   return {pass_on<kIndex>...};
 }
 
@@ -166,9 +166,9 @@ void add_direct_builders(const Platform& platform, const DeviceOps& vendor, QpPr
 
 void pass_builders_on(const Platform& platform, QpProxy& proxy) {
   if (ibv_qp_to_qp_ex(proxy.sends_through) == nullptr) return;
-  constexpr auto kPassers = passers(std::make_index_sequence<kMostEntries>());
+  constexpr auto kPassers = passers(std::make_index_sequence<kMaxEntries>());
   const size_t count = (platform.extended_flag_offset - kFirstEntry) / sizeof(Entry);
-  for (size_t i = 0; i < std::min(count, kMostEntries); ++i) {
+  for (size_t i = 0; i < std::min(count, kMaxEntries); ++i) {
     if (entries_of(proxy.sends_through)[i] != nullptr) entries_of(&proxy)[i] = kPassers[i];
   }
   mark_extended(platform, proxy);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "emul/queue_pair.h"
+#include "emul/qp/queue_pair.h"
 #include "hooks/hooks.h"
 
 namespace verbshim {

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "emul/qp_states.h"
+#include "emul/qp/qp_states.h"
 
 namespace verbshim {
 
@@ -43,7 +43,7 @@ ibv_qp_state QpRecords::present_state(ibv_qp* real, ibv_qp_state requested) {
   // On iWARP the kernel also connects it.
   ibv_qp_attr attr{};
   ibv_qp_init_attr init{};
-  if (host_.device.is_iwarp() && host_.device.query(real, attr, IBV_QP_STATE, init) == 0) {
+  if (ctx_.device.is_iwarp() && ctx_.device.query(real, attr, IBV_QP_STATE, init) == 0) {
     return attr.qp_state;
   }
   if (requested == IBV_QPS_RESET) return requested;
@@ -51,8 +51,8 @@ ibv_qp_state QpRecords::present_state(ibv_qp* real, ibv_qp_state requested) {
   if (std::atomic_ref(real->state).load(std::memory_order_relaxed) == IBV_QPS_ERR)
     return IBV_QPS_ERR;
   const bool has_failed = requested == IBV_QPS_RTS && real->qp_type == IBV_QPT_RC &&
-                          host_.capabilities.modify_reveals_errors() &&
-                          host_.device.move_to(real, IBV_QPS_RTS) == EINVAL;
+                          ctx_.capabilities.modify_reveals_errors() &&
+                          ctx_.device.move_to(real, IBV_QPS_RTS) == EINVAL;
   return has_failed ? IBV_QPS_ERR : requested;
 }
 

@@ -19,7 +19,7 @@ class QpRecords {
     ibv_qp_attr attr{};
   };
 
-  explicit QpRecords(Host& host) : host_(host) {}
+  explicit QpRecords(DeviceContext& ctx) : ctx_(ctx) {}
 
   void add(const ibv_qp* qp, std::unique_ptr<Record> record);
   // Returns null for a queue pair that one of the vendor's own verbs made.
@@ -35,7 +35,7 @@ class QpRecords {
  private:
   ibv_qp_state present_state(ibv_qp* real, ibv_qp_state requested);
 
-  Host& host_;
+  DeviceContext& ctx_;
   Lock lock_;  // A leaf. Guards the map and the records.
   std::unordered_map<const ibv_qp*, std::unique_ptr<Record>> records_;
 };

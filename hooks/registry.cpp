@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "emul/log.h"
+#include "common/log.h"
 #include "hooks/boundary.h"
 #include "hooks/context.h"
 
@@ -16,7 +16,7 @@ Registry& Registry::instance() {
 
 Context& Registry::add(std::unique_ptr<Context> context) {
   const Guard guard(process_lock());
-  const ibv_context* key = context->host.device.context();
+  const ibv_context* key = context->ctx.device.context();
   by_command_fd_[key->cmd_fd] = key;
   auto& place = contexts_[key];
   place = std::move(context);
@@ -54,10 +54,10 @@ void Registry::note_unhooked(int command_fd) {
   by_command_fd_.erase(command_fd);
 }
 
-std::shared_ptr<AsyncEvents> Registry::find_events(int shown_fd) {
+std::shared_ptr<AsyncEvents> Registry::find_events(int visible_fd) {
   const Guard guard(process_lock());
   for (const auto& [key, events] : events_) {
-    if (events->shown_fd() == shown_fd) return events;
+    if (events->visible_fd() == visible_fd) return events;
   }
   return nullptr;
 }
@@ -96,7 +96,7 @@ void vendor_set_ops(const Platform& platform, ibv_context* context, const Device
 void vendor_freed_context(ibv_context* context) noexcept {
   std::unique_ptr<Context> state = Registry::instance().remove(context);
   if (!state) return;
-  if (state->host.events) context->async_fd = state->host.events->real_fd();
+  if (state->ctx.events) context->async_fd = state->ctx.events->real_fd();
   // A child shares the parent's kernel objects, and must not destroy them.
   if (state->inherited()) {
     [[maybe_unused]] const Context* abandoned = state.release();

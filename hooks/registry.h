@@ -3,7 +3,7 @@
 #include <memory>
 #include <unordered_map>
 
-#include "emul/async_events.h"
+#include "emul/context/async_events.h"
 
 namespace verbshim {
 
@@ -23,7 +23,7 @@ class Registry {
   // The context that was opened last with this descriptor, if that one is hooked.
   Context* find_by_command_fd(int fd);
   void note_unhooked(int command_fd);
-  std::shared_ptr<AsyncEvents> find_events(int shown_fd);
+  std::shared_ptr<AsyncEvents> find_events(int visible_fd);
 
  private:
   // irdma frees a context that fails to open without telling libibverbs, so a key is never read.

@@ -1,4 +1,4 @@
-#include "emul/log.h"
+#include "common/log.h"
 #include "emul/xrc/xrc_srq.h"
 #include "hooks/boundary.h"
 #include "hooks/context.h"
@@ -8,8 +8,8 @@ namespace {
 
 ibv_srq* emulate(Context& state, ibv_pd* pd, ibv_srq_attr& attr, void* srq_context) {
   state.begin_emulating();
-  ibv_srq* srq = state.keep(std::make_unique<SharedQueue>(state.host, pd, attr, srq_context));
-  log(LogLevel::info, "%s: emulating an SRQ of %u entries", state.host.device.name(), attr.max_wr);
+  ibv_srq* srq = state.keep(std::make_unique<SharedQueue>(state.ctx, pd, attr, srq_context));
+  log(LogLevel::info, "%s: emulating an SRQ of %u entries", state.ctx.device.name(), attr.max_wr);
   return srq;
 }
 
@@ -21,8 +21,7 @@ ibv_srq* create_basic(Context& state, ibv_pd* pd, ibv_srq_attr& attr, void* srq_
     const ibv_srq_attr asked = attr;
     if (ibv_srq* real = create_real()) return real;
     const int error = errno;
-    if (!state.emulates(state.host.options.srq,
-                        [&] { return state.host.capabilities.has_srq(); })) {
+    if (!state.emulates(state.ctx.options.srq, [&] { return state.ctx.capabilities.has_srq(); })) {
       fail(error);
     }
     attr = asked;
@@ -89,7 +88,7 @@ int destroy_srq(ibv_srq* srq) {
   SharedQueue* shared = SrqProxy::of(srq);
   if (shared == nullptr) return state.vendor().destroy_srq(srq);
   return returning_errno([&] {
-    if (shared->in_use()) fail(EBUSY);
+    if (shared->users.any()) fail(EBUSY);
     if (!state.inherited()) state.discard(*shared);
   });
 }

@@ -1,4 +1,4 @@
-#include "emul/log.h"
+#include "common/log.h"
 #include "emul/xrc/target_qp.h"
 #include "hooks/boundary.h"
 #include "hooks/context.h"
@@ -15,8 +15,8 @@ ibv_xrcd* open_xrcd(ibv_context* context, ibv_xrcd_init_attr* init) {
     if (init->comp_mask >= IBV_XRCD_INIT_ATTR_RESERVED) fail(EOPNOTSUPP);
     if (!has_all(init->comp_mask, IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS)) fail(EINVAL);
     state.begin_emulating();
-    ibv_xrcd* xrcd = state.keep(std::make_unique<XrcDomain>(state.host, init->fd, init->oflags));
-    log(LogLevel::info, "%s: emulating XRC in a %s domain", state.host.device.name(),
+    ibv_xrcd* xrcd = state.keep(std::make_unique<XrcDomain>(state.ctx, init->fd, init->oflags));
+    log(LogLevel::info, "%s: emulating XRC in a %s domain", state.ctx.device.name(),
         init->fd == -1 ? "private" : "shared");
     return xrcd;
   });

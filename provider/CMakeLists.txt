@@ -1,5 +1,3 @@
-add_subdirectory(settings)
-
 set(VERBSHIM_KNOWN_ABIS "34;57;59;64;65" CACHE STRING
     "Private ABI numbers of libibverbs that the plugin accepts")
 

@@ -12,12 +12,12 @@
 namespace verbshim {
 namespace {
 
-constexpr size_t kMostOps = 192;
+constexpr size_t kMaxOps = 192;
 // Where later releases' verbs_context has reg_mr_ex, in pointers.
 constexpr ptrdiff_t kRegMrExBeforeQueryPort = 3;
 
 using AnyOp = long (*)();
-using Table = std::array<AnyOp, kMostOps>;
+using Table = std::array<AnyOp, kMaxOps>;
 
 int last_called = -1;
 
@@ -32,14 +32,14 @@ constexpr Table number_all(std::index_sequence<kNumber...> /*all*/) {
   return {numbered<kNumber>...};
 }
 
-constexpr Table kNumbered = number_all(std::make_index_sequence<kMostOps>());
+constexpr Table kNumbered = number_all(std::make_index_sequence<kMaxOps>());
 
 }  // namespace
 
 // libibverbs takes a verbs_context by its start, and newer ones have more fields in front.
 class OpLayout::Scratch {
  public:
-  static constexpr ptrdiff_t kMostGrowth = 64;
+  static constexpr ptrdiff_t kMaxGrowth = 64;
 
   explicit Scratch(SetOps set_ops) {
     // The place of `priv` is what is not known yet, so every field points at the private part.
@@ -50,7 +50,7 @@ class OpLayout::Scratch {
 
   // Supposes that the library's struct has `growth` more pointers than that of our headers.
   void view(ptrdiff_t growth) {
-    ours_ = reinterpret_cast<verbs_context*>(&words_[kMostGrowth + growth]);
+    ours_ = reinterpret_cast<verbs_context*>(&words_[kMaxGrowth + growth]);
   }
   verbs_context& get() { return *ours_; }
 
@@ -74,8 +74,8 @@ class OpLayout::Scratch {
   }
 
  private:
-  std::array<void*, 2 * kMostGrowth + sizeof(verbs_context) / sizeof(void*)> words_{};
-  std::array<void*, 2 * kMostOps> private_part_{};
+  std::array<void*, 2 * kMaxGrowth + sizeof(verbs_context) / sizeof(void*)> words_{};
+  std::array<void*, 2 * kMaxOps> private_part_{};
   verbs_context* ours_ = nullptr;
 };
 
@@ -84,8 +84,8 @@ std::optional<OpLayout> OpLayout::probe(void* library, SetOps set_ops) {
   const auto in = [](auto field) { return Scratch::slot_in(field); };
 
   // The table is in name order, which gives the three data verbs consecutive numbers.
-  ptrdiff_t growth = -Scratch::kMostGrowth;
-  for (; growth < Scratch::kMostGrowth; ++growth) {
+  ptrdiff_t growth = -Scratch::kMaxGrowth;
+  for (; growth < Scratch::kMaxGrowth; ++growth) {
     scratch->view(growth);
     const ibv_context_ops& ops = scratch->get().context.ops;
     if (in(ops.poll_cq) != kAbsent && in(ops.post_recv) == in(ops.poll_cq) + 1 &&
@@ -93,7 +93,7 @@ std::optional<OpLayout> OpLayout::probe(void* library, SetOps set_ops) {
       break;
     }
   }
-  if (growth == Scratch::kMostGrowth) return std::nullopt;
+  if (growth == Scratch::kMaxGrowth) return std::nullopt;
 
   OpLayout layout;
   layout.set_ops_ = set_ops;

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "emul/device_ops.h"
+#include "emul/device/device_ops.h"
 
 namespace verbshim {
 

@@ -6,12 +6,12 @@
 #include <array>
 #include <string>
 
-#include "emul/log.h"
-#include "emul/queue_pair.h"
+#include "common/log.h"
+#include "common/settings/plugin_settings.h"
+#include "emul/qp/queue_pair.h"
 #include "hooks/hooks.h"
 #include "provider/imports.h"
 #include "provider/op_layout.h"
-#include "provider/settings/plugin_settings.h"
 
 namespace verbshim {
 namespace {

@@ -6,12 +6,14 @@ Group: System/Libraries
 License: BSD-2-Clause
 Source0: %{name}-%{version}.tar.gz
 
+BuildRequires: boost-devel
 BuildRequires: cli11-devel
 BuildRequires: cmake >= 3.20
 BuildRequires: gcc-c++ >= 11
 BuildRequires: json-devel
 BuildRequires: pkgconfig(inih)
 BuildRequires: pkgconfig(libibverbs)
+BuildRequires: pkgconfig(libnl-route-3.0)
 BuildRequires: pkgconfig(librdmacm)
 Requires: libibverbs%{?_isa} >= 34
 

@@ -3,8 +3,8 @@
 
 #include <cstdlib>
 
-#include "provider/settings/catalog.h"
-#include "provider/settings/values.h"
+#include "common/settings/catalog.h"
+#include "common/settings/values.h"
 #include "tools/features.h"
 #include "tools/installation.h"
 

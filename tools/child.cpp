@@ -10,13 +10,11 @@
 #include <cstring>
 #include <system_error>
 
-#include "provider/settings/descriptor.h"
-#include "provider/settings/values.h"
+#include "common/descriptor.h"
+#include "common/settings/values.h"
 
 namespace verbshim::tools {
 namespace {
-
-using settings::Descriptor;
 
 constexpr unsigned kTimeLimitSeconds = 60;
 
@@ -63,7 +61,6 @@ bool ChildResult::logged(std::string_view text) const {
 ChildResult in_child(const std::function<Words()>& job) {
   const Descriptor results(memfd_create("results", MFD_CLOEXEC));
   const Descriptor log(memfd_create("log", MFD_CLOEXEC));
-  if (!results || !log) fail("memfd_create", errno);
   signal(SIGCHLD, SIG_DFL);  // If our own parent ignores it, there would be no status to wait for.
   fflush(nullptr);
   const pid_t child = fork();

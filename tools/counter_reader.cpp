@@ -12,13 +12,12 @@
 #include <memory>
 #include <optional>
 
-#include "provider/settings/descriptor.h"
+#include "common/descriptor.h"
 
 namespace verbshim::tools {
 namespace {
 
 using settings::CounterFile;
-using settings::Descriptor;
 
 // The numeric names in a folder, in order. Nothing, with errno set, if it cannot be read.
 std::optional<std::vector<int>> numbered_entries(const std::string& path) {
@@ -50,7 +49,7 @@ using Mapping = std::unique_ptr<CounterFile, Unmap>;
 Mapping map_if_sound(const Descriptor& handle, const struct stat& status) {
   if (!S_ISREG(status.st_mode) || status.st_size != sizeof(CounterFile)) return nullptr;
   const std::string path = "/proc/self/fd/" + std::to_string(handle.get());
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK), std::nothrow);
   // A file that can shrink could end this process with SIGBUS.
   const int seals = fcntl(file.get(), F_GET_SEALS);
   struct stat sealed {};
@@ -101,7 +100,7 @@ std::vector<DeviceCounters> snapshot(const CounterFile& file) {
 
 std::string program_of(const std::string& process) {
   std::string command(4096, '\0');
-  const Descriptor file(open((process + "/cmdline").c_str(), O_RDONLY | O_CLOEXEC));
+  const Descriptor file(open((process + "/cmdline").c_str(), O_RDONLY | O_CLOEXEC), std::nothrow);
   if (read(file.get(), command.data(), command.size() - 1) <= 0) return "?";
   command.resize(command.find('\0'));
   return command.substr(command.rfind('/') + 1, 64);
@@ -127,7 +126,7 @@ ProcessCounters read_counters(int pid) {
   for (const int number : *descriptors) {
     const std::string link = process + "/fd/" + std::to_string(number);
     if (seen.size() == kMaxFiles || !names_counter_file(link)) continue;
-    const Descriptor handle(open(link.c_str(), O_PATH | O_CLOEXEC));
+    const Descriptor handle(open(link.c_str(), O_PATH | O_CLOEXEC), std::nothrow);
     struct stat status {};
     if (fstat(handle.get(), &status) != 0) continue;
     if (std::find(seen.begin(), seen.end(), status.st_ino) != seen.end()) continue;

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "provider/settings/counter_file.h"
+#include "common/settings/counter_file.h"
 
 namespace verbshim::tools {
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <stdexcept>
 
-#include "provider/settings/catalog.h"
+#include "common/settings/catalog.h"
 #include "tools/traffic.h"
 
 namespace verbshim::tools {

@@ -10,8 +10,8 @@
 #include <fstream>
 #include <sstream>
 
-#include "provider/settings/resolve.h"
-#include "provider/settings/values.h"
+#include "common/settings/resolve.h"
+#include "common/settings/values.h"
 #include "tools/child.h"
 #include "tools/loopback.h"
 

@@ -6,8 +6,8 @@
 #include <cstdio>
 #include <filesystem>
 
-#include "provider/settings/catalog.h"
-#include "provider/settings/resolve.h"
+#include "common/settings/catalog.h"
+#include "common/settings/resolve.h"
 #include "tools/reports.h"
 
 namespace verbshim::tools {

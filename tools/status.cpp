@@ -4,7 +4,7 @@
 #include <cerrno>
 #include <cstdlib>
 
-#include "provider/settings/resolve.h"
+#include "common/settings/resolve.h"
 #include "tools/features.h"
 #include "tools/installation.h"
 

@@ -11,6 +11,8 @@ set(CMAKE_FIND_ROOT_PATH ${CROSS_ROOT})
 set(CMAKE_FIND_ROOT_PATH_MODE_PROGRAM NEVER)
 set(CMAKE_FIND_ROOT_PATH_MODE_LIBRARY ONLY)
 set(CMAKE_FIND_ROOT_PATH_MODE_INCLUDE ONLY)
+# Only its headers are used, which are the same for every architecture.
+set(Boost_INCLUDE_DIR /usr/include CACHE PATH "")
 # The old kind of run path wins over LD_LIBRARY_PATH, so the simulated librdmacm is found first.
 foreach(kind EXE SHARED MODULE)
   set(CMAKE_${kind}_LINKER_FLAGS_INIT "-Wl,--disable-new-dtags,-rpath-link,${libraries}")

@@ -1,187 +1,203 @@
-// The pool as an engine: its life, its completions, and its turn on the background thread.
 #include "emul/pool/pool.h"
 
-#include <algorithm>
-#include <numeric>
-
-#include "emul/random.h"
+#include "common/log.h"
 
 namespace verbshim {
 namespace {
 
-constexpr int kMostCmEventsInATurn = 64;
-constexpr uint32_t kFirstLaneConnections = 64;
-
-// Frames are pinned, and a full pool must leave the program half of what it may lock.
-uint8_t frames_per_connection(const Options& options) {
-  const uint64_t affordable =
-      lockable_bytes() / 2 / options.pool_size / (uint64_t{2} * wire::kFrameBytes);
-  return static_cast<uint8_t>(
-      std::bit_floor(std::clamp<uint64_t>(affordable, wire::kLeastDepth, wire::kMostDepth)));
-}
+constexpr int kMaxCmEventsInATurn = 64;
+constexpr uint32_t kConnectionsInTheFirstCq = 64;
+constexpr uint32_t kTriesOnAnOwnPort = 16;
 
 }  // namespace
 
-Pool::Pool(Host& host)
-    : Engine(host),
-      id_(random_id()),
-      depth_(frames_per_connection(host.options)),
-      random_(static_cast<uint32_t>(id_)),
-      next_flow_id_(random_id()) {}
+Pool::Pool(DeviceContext& ctx)
+    : Engine(ctx), transport_(*this, [this](const TxFlow& flow) -> FrameChannel* {
+        Connection* connection = cache_.shared_for(flow);
+        return connection != nullptr && connection->is_open() ? connection : nullptr;
+      }) {}
 
 Pool::~Pool() {
-  delist();
-  if (quota_) quota_->leave(*this);
-  if (cm_) {
-    reactor_->unwatch(cm_->fd());
+  linger_.stop();
+  if (listeners_) {
+    reactor_->unwatch(listeners_->channel.fd());
     const Guard guard(lock());
-    listeners_.reset();
-    take_apart_if([](const Connection&) { return true; });
+    is_open_ = false;
+    cache_.destroy_if([](const Connection&) { return true; });
   }
+  cache_.manager.stop();
   stop();
 }
 
 void Pool::open() {
+  const Guard opening(opening_);
   start();
-  enlist();
+  linger_.start();
+  if (!cache_.pd) cache_.pd = ctx_.device.alloc_pd();
+  if (datagram_cq_ == nullptr) {
+    const uint32_t connections = std::min(ctx_.options.pool_size, kConnectionsInTheFirstCq) + 1;
+    const int size = std::min<int>(UdFallback::kMaxSends + FrameRing::kMaxRequests +
+                                       connections * (2 * cache_.depth + wire::kMaxRts),
+                                   ctx_.device.limits().max_cqe);
+    Owned<ibv_cq> cq = create_internal_cq(size);
+    const Guard guard(lock());
+    add_internal_cq(std::move(cq), size - static_cast<int>(UdFallback::kMaxSends));
+    datagram_cq_ = cqs_.front().cq.get();
+  }
+  if (!listeners_) listeners_.emplace(ctx_.device);
   const Guard guard(lock());
-  if (listeners_) return;
-  if (!quota_) quota_ = Quota::join(host_.device.name(), *this);
-  if (!pd_) pd_ = host_.device.alloc_pd();
-  if (lanes_.empty()) {
-    free_plain_sends_.resize(kMostPlainSends);
-    std::iota(free_plain_sends_.begin(), free_plain_sends_.end(), 0);
-    const uint32_t entries = kMostPlainSends + Connection::kMostOperations +
-                             (std::min(host_.options.pool_size, kFirstLaneConnections) + 1) *
-                                 (2 * depth_ + wire::kMostOffers);
-    const int size = std::min(static_cast<int>(entries), host_.device.limits().max_cqe);
-    add_lane(create_lane(size), size);
-    lanes_.front().room -= kMostPlainSends;
-    plain_cq_ = lanes_.front().cq.get();
-  }
-  CmChannel channel;
-  reactor_->watch(*this, channel.fd());
-  listeners_.emplace(host_.device, cm_.emplace(std::move(channel)));
+  if (!is_open_) reactor_->watch(*this, listeners_->channel.fd());
+  is_open_ = true;
 }
 
-// Lends the pool a poller's array while `take` runs, and then sends and completes what is due.
-template <typename Take>
-void Pool::take_turn(Harvest& harvest, Take take) {
-  struct Lending {
-    Pool& pool;
-    ~Lending() { pool.harvest_ = &pool.nobody_; }
-  } const lending{*this};
-  harvest_ = &harvest;
-  take();
-
-  // With no program in a poll, no reply is about to be posted.
-  const bool waited = harvest.cq == nullptr || (!postponed_.empty() && --polls_left_ <= 0);
-  if (waited) [[unlikely]] {
-    while (!postponed_.empty()) busy_.push_back(postponed_.pop_front());
-  }
-  if (!busy_.empty() || !unsettled_.empty() || !plain_ready_.empty()) transmit_now(waited);
-  review_chores();
-}
-
-void Pool::absorb(int count, Harvest& harvest) {
-  take_turn(harvest, [&] {
-    const auto may_stop = [this] { return !draining_; };
-    walk_lanes(count, may_stop, [this](int batch) {
-      for (int i = 0; i < batch; ++i) dispatch(gate_.batch[i]);
+bool Pool::listen(RxEndpoint& receiver) {
+  for (uint8_t choice = 0; choice < port_choices(receiver.service); ++choice) {
+    const uint16_t port = port_for(ctx_.options.pool_ports, receiver.number, choice);
+    if (!listeners_->take(port)) continue;
+    const ScopeExit on_failure([&] {
+      if (receiver.port == 0) listeners_->release(port);
     });
+    const Guard guard(lock());
+    if (transport_.rx_flows.add(receiver)) receiver.port = port;
+    return receiver.port != 0;
+  }
+  return false;
+}
+
+// The number selects a single port, and the port has a single owner on the host.
+void Pool::listen_on_a_free_number(RxEndpoint& receiver, uint32_t first, uint32_t last) {
+  const PortRange& ports = ctx_.options.pool_ports;
+  const uint32_t count = port_count(ports);
+  const uint32_t offset = random_id() % count;
+  for (uint32_t tried = 0; tried < kTriesOnAnOwnPort + count; ++tried) {
+    const uint16_t own = tried < kTriesOnAnOwnPort ? listeners_->any() : 0;
+    const uint32_t multiple = first / count + 1 + random_id() % ((last - first) / count - 2);
+    receiver.number = multiple * count + (own != 0 ? own - ports.first : (offset + tried) % count);
+    if (listen(receiver)) return;
+  }
+  fail_for_lack_of_ports();
+}
+
+void Pool::fail_for_lack_of_ports() const {
+  log(LogLevel::error, "%s: other processes hold the ports that are needed; widen pool_ports",
+      ctx_.device.name());
+  fail(EADDRINUSE);
+}
+
+void Pool::remove(RxEndpoint& receiver) {
+  if (receiver.port == 0) return;
+  const ScopeExit release_port([&] { listeners_->release(std::exchange(receiver.port, 0)); });
+  const Guard guard(lock());
+  transport_.rx_flows.remove(receiver);
+  reset(receiver);
+}
+
+void Pool::reset(RxEndpoint& receiver) {
+  cache_.destroy_if([&](const Connection& connection) { return connection.target == &receiver; });
+  transport_.rx_flows.reset(receiver);
+  transport_.transmit();
+}
+
+void Pool::reset(TxEndpoint& sender) {
+  transport_.tx_flows.flush(sender);
+  sender.queue.clear();
+  for (auto& [key, peer] : sender.peers) {
+    if (peer.flow) transport_.tx_flows.fail(*peer.flow, IBV_WC_WR_FLUSH_ERR);
+  }
+  List<TxEndpoint, HasCompletions>::remove(sender);
+  sender.last_flow = nullptr;
+  sender.peers.clear();
+  cache_.destroy_if([&](const Connection& connection) { return connection.owner == &sender; });
+}
+
+void Pool::review_admissions() {
+  cache_.destroy_if(&Connection::is_outdated);
+  transport_.rx_flows.resume_starved(true);
+  transport_.transmit();
+}
+
+void Pool::receives_posted() {
+  transport_.rx_flows.resume_starved(false);
+  transport_.transmit();
+}
+
+void Pool::process(int count, PollOutput& output) {
+  transport_.during_poll(output, [&] {
+    poll_internal_cqs(
+        count, [] { return true; },
+        [this](int batch) {
+          for (int i = 0; i < batch; ++i) dispatch(polling_.batch[i]);
+        });
   });
 }
 
 int Pool::finish_poll(CompletionQueue& cq, int work, int count, ibv_wc* wc) {
-  if (!has_more_lanes_) [[likely]] {
-    if (work - gate_.chores == 1) return finish_lone(cq, count, wc);
-    if (work == Gate::kChores && polls_left_ > 1) {
-      --polls_left_;
-      return lock().unlock_returning(0);
-    }
+  PollContext& polling = polling_;
+  if (polling.deferred_at_rest == 0) [[likely]] {
+    if (work - polling.deferred == 1) return finish_poll_of_one(cq, count, wc);
+    if (work == PollContext::kDeferredWork && transport_.scheduler.count_empty_poll())
+      return polling.lock.unlock_returning(0);
   }
-  return cq.harvest_from(gate_, work, count, wc);
+  return cq.finish_poll(polling, work, count, wc);
 }
 
-// One function, since for a lone frame the calls would cost a quarter of the work. Whatever it
-// seldom needs is declared noinline.
-[[gnu::flatten, gnu::noinline]] int Pool::finish_lone(CompletionQueue& cq, int count, ibv_wc* wc) {
-  return cq.harvest_with(gate_, count, wc, [this](Harvest& harvest) {
-    take_turn(harvest, [this] { dispatch(gate_.batch[0]); });
+// This is one function, since for a lone frame the calls would cost a quarter of the work. Whatever
+// it seldom needs is declared noinline.
+[[gnu::flatten, gnu::noinline]] int Pool::finish_poll_of_one(CompletionQueue& cq, int count,
+                                                             ibv_wc* wc) {
+  return cq.finish_poll_with(polling_, count, wc, [this](PollOutput& output) {
+    transport_.during_poll(output, [this] { dispatch(polling_.batch[0]); });
   });
 }
 
-void Pool::drain() {
-  draining_ = true;
-  progress();
-  draining_ = false;
-}
-
 inline void Pool::dispatch(const ibv_wc& wc) {
-  const auto work = static_cast<Connection::Work>(wc.wr_id >> 16 & 0xff);
-  if (work == Connection::Work::plain) return on_plain_done(wc);
-  Connection* connection = connections_[wc.wr_id >> 32].get();
+  if (FrameRing::work_of(wc) == FrameRing::Work::datagram) return transport_.ud.on_completion(wc);
+  Connection* connection = cache_.find(wc);
   if (connection == nullptr) return;
-  if (work == Connection::Work::operation || work == Connection::Work::payload) {
-    on_operation_done(*connection, wc);
-  } else if (wc.status != IBV_WC_SUCCESS) {
-    (wc.status == IBV_WC_WR_FLUSH_ERR ? connection->flushed : connection->failed) = true;
-    break_connection(*connection, ibv_wc_status_str(wc.status));
-  } else if (work == Connection::Work::receive) {
-    on_receive(*connection, wc);
-  } else {
-    const bool was_blocked = !connection->has_free_frame();
-    connection->frame_done(static_cast<uint16_t>(wc.wr_id));
-    if (was_blocked || connection->closing()) busy_.push_back(*connection);
+  // Only the peer's first frame can succeed in this state.
+  if (connection->state() == Connection::State::accepted && wc.status == IBV_WC_SUCCESS)
+      [[unlikely]] {
+    cache_.mark_open(*connection);
   }
+  transport_.on_completion(*connection, wc);
 }
 
-void Pool::call_background() {
-  if (std::exchange(next_due_, Time::min()) != Time::min() && !in_background_) wake_background();
-}
-
-void Pool::ask_for_room() {
-  asked_for_room_ = true;
-  wake_background();
-}
-
-Clock::duration Pool::jitter(Clock::duration around) {
-  return around / 2 + around * (random_() % 256) / 256;
-}
-
-Time Pool::housekeep(Time now) {
-  if (!listeners_) return kNever;
-  struct InBackground {
-    Pool& pool;
-    ~InBackground() { pool.in_background_ = false; }
-  } const in_background{*this};
-  in_background_ = true;
-
-  bool changed = asked_for_room_ || now >= next_due_;
-  for (int events = 0; events < kMostCmEventsInATurn; ++events) {
-    const std::optional<CmEvent> event = cm_->next();
+Time Pool::housekeep(Time /*now*/) {
+  const Guard guard(lock());
+  for (int events = 0; is_open_ && events < kMaxCmEventsInATurn; ++events) {
+    const auto event = cache_.manager.unlocked([this] { return listeners_->channel.next(); });
     if (!event) break;
-    on_cm_event(*event, Clock::now());
-    changed = true;
-  }
-  if (!changed) return next_due_;
-
-  // If a step throws, the reactor comes back, and must find the work still due.
-  try {
-    now = Clock::now();
-    next_due_ = kNever;
-    progress();
-    for (size_t i = 0; i < connections_.size(); ++i) {
-      if (connections_[i]) watch_connection(*connections_[i], now);
+    if (event->type == RDMA_CM_EVENT_CONNECT_REQUEST) {
+      acceptor_.on_request(*event);
+    } else {
+      cache_.post(event->owner, [this, event](Connection& connection) {
+        connector_.on_event(connection, *event);
+      });
     }
-    for (Flow& flow : flows_) watch_flow(flow, now);
-    grant_places(now);
-    transmit();
-  } catch (const std::exception&) {
-    next_due_ = Time::min();
-    throw;
   }
-  return next_due_;
+  if (!is_open_) return kNever;
+  const Time now = Clock::now();
+  const bool owes_a_slot = cache_.quota.was_asked();
+  const Time next = transport_.housekeeping.run_if_due(owes_a_slot ? kNever : now, [&] {
+    progress();
+    watchdog_.run(now);
+    transport_.tx_flows.check_timers(now);
+    arbiter_.run(listeners_->channel, owes_a_slot, now);
+    transport_.transmit();
+  });
+  return std::min(next, cache_.manager.supervise(now));
+}
+
+std::shared_ptr<Pool> SharedPool::get() {
+  const Guard guard(lock_);
+  std::shared_ptr<Pool> pool = pool_.lock();
+  if (!pool) pool_ = pool = std::make_shared<Pool>(ctx_);
+  return pool;
+}
+
+std::shared_ptr<Pool> SharedPool::existing() {
+  const Guard guard(lock_);
+  return pool_.lock();
 }
 
 }  // namespace verbshim

@@ -1,8 +1,7 @@
 #include "emul/rd/rd_qp.h"
 
-#include "emul/log.h"
-#include "emul/qp_states.h"
-#include "emul/random.h"
+#include "common/log.h"
+#include "emul/qp/qp_states.h"
 
 namespace verbshim {
 namespace {
@@ -12,17 +11,23 @@ constexpr uint32_t kNumberBits = 0xffffff;
 constexpr uint32_t kPlainSends = 128;
 // Under `require` only strangers send plain UD, so it gets little memory until a group is joined.
 constexpr uint32_t kPlainDepthForStrangers = 64;
-constexpr int kMostNumbersTried = 16;
+constexpr int kMaxNumbersTried = 16;
 
-std::unique_ptr<ReceiveQueue> own_queue(Host& host, ibv_qp_init_attr_ex& attr) {
-  const ibv_device_attr& limits = host.device.limits();
+// Writes the receive capacities that the program gets back to `attr`.
+std::unique_ptr<ReceiveQueue> make_own_queue(DeviceContext& ctx, bool has_srq,
+                                             ibv_qp_init_attr_ex& attr) {
+  const ibv_device_attr& limits = ctx.device.limits();
   ibv_qp_cap& cap = attr.cap;
+  if (has_srq) {
+    cap.max_recv_wr = cap.max_recv_sge = 0;
+    return nullptr;
+  }
   if (cap.max_recv_wr > static_cast<uint32_t>(limits.max_qp_wr) ||
       cap.max_recv_sge > std::min<uint32_t>(limits.max_sge, kMaxReceiveSge)) {
     fail(EINVAL);
   }
   cap.max_recv_sge = std::max(cap.max_recv_sge, 1U);
-  return std::make_unique<ReceiveQueue>(host, attr.pd, cap.max_recv_wr, cap.max_recv_sge, nullptr);
+  return std::make_unique<ReceiveQueue>(ctx, attr.pd, cap.max_recv_wr, cap.max_recv_sge, nullptr);
 }
 
 // A program that asks for RDMA on a UD queue pair knows what it has; any other has opened nothing.
@@ -32,173 +37,159 @@ uint8_t implied_access(const ibv_qp_init_attr_ex& attr) {
   return extended && (attr.send_ops_flags & ~kSends) != 0 ? kRemoteAccess : 0;
 }
 
-ibv_qp_cap shown_cap(ibv_qp_cap& cap, bool on_srq) {
-  if (on_srq) cap.max_recv_wr = cap.max_recv_sge = 0;
-  return cap;
-}
-
 }  // namespace
 
 RdQp::RdQp(const std::shared_ptr<Pool>& pool, const Addresses& addresses, SharedQueue* srq,
            CompletionQueue& send_cq, CompletionQueue& recv_cq, ibv_qp_init_attr_ex& attr)
-    : RdQp(Parts{pool, srq != nullptr ? nullptr : own_queue(pool->host(), attr)}, addresses, srq,
-           send_cq, recv_cq, attr) {
+    : RdQp(make_own_queue(pool->ctx(), srq != nullptr, attr), pool, addresses, srq, send_cq,
+           recv_cq, attr) {
   // The object is whole by now, so the destructor runs if this throws.
   pool_->open();
   take_number(attr, recv_cq);
-  log(LogLevel::info, "%s: reliable datagrams on queue pair %u", host_.device.name(),
+  log(LogLevel::info, "%s: reliable datagrams on queue pair %u", ctx_.device.name(),
       proxy_.qp.qp_num);
 }
 
-RdQp::RdQp(Parts parts, const Addresses& addresses, SharedQueue* srq, CompletionQueue& send_cq,
+RdQp::RdQp(std::unique_ptr<ReceiveQueue> own_queue, const std::shared_ptr<Pool>& pool,
+           const Addresses& addresses, SharedQueue* srq, CompletionQueue& send_cq,
            CompletionQueue& recv_cq, ibv_qp_init_attr_ex& attr)
-    : QueuePair(parts.pool->host(), attr),
-      Sender(host_.device, wire::Service::rd, attr.pd, send_cq, attr.cap, attr.sq_sig_all != 0),
-      Receiver(wire::Service::rd, srq != nullptr ? srq->queue().pd() : attr.pd,
-               srq != nullptr ? srq->queue() : *parts.own_queue, recv_cq),
+    : PooledSendQp(pool, wire::Service::rd, send_cq, attr),
+      RxEndpoint(wire::Service::rd, srq != nullptr ? srq->queue().pd() : attr.pd,
+                 srq != nullptr ? srq->queue() : *own_queue, recv_cq),
       addresses_(addresses),
-      pool_(std::move(parts.pool)),
-      own_queue_(std::move(parts.own_queue)),
-      sends_(*pool_, send_cq, true),
+      own_queue_(std::move(own_queue)),
       receives_(*pool_, recv_cq, true),
-      cap_(shown_cap(attr.cap, srq != nullptr)),
-      signal_all_(attr.sq_sig_all != 0),
       implied_access_(implied_access(attr)) {
-  if (srq != nullptr) srq_.emplace(*srq);
+  if (srq != nullptr) srq_.emplace(srq->users);
   replies = this;
-  max_sge = Receiver::queue.query().max_sge;
-  falls_back = host_.options.rd == RdMode::prefer;
-  Sender::incarnation = Receiver::incarnation = random_id();
+  max_sge = RxEndpoint::queue.query().max_sge;
+  ud.for_unicast = ctx_.options.rd == RdMode::prefer;
+  RxEndpoint::incarnation = TxEndpoint::incarnation;
 }
 
 // Other processes may hold every port that a number selects, and then another number is tried.
 void RdQp::take_number(ibv_qp_init_attr_ex& attr, CompletionQueue& recv_cq) {
   std::vector<std::unique_ptr<StagedQp>> unlucky;
   std::vector<Owned<ibv_qp>> unlucky_placeholders;
-  for (int tries = 0; tries < kMostNumbersTried; ++tries) {
+  for (int tries = 0; tries < kMaxNumbersTried; ++tries) {
     ibv_qp_init_attr_ex real = attr;
     real.comp_mask &= ~IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-    real.send_cq = pool_->plain_cq();
+    real.send_cq = pool_->datagram_cq();
     real.cap = {kPlainSends, 1, cap_.max_send_sge, 1, 0};
-    if (host_.device.is_iwarp()) {
+    if (ctx_.device.is_iwarp()) {
       real.cap.max_send_wr = 1;
       unlucky_placeholders.push_back(std::move(placeholder_));
-      placeholder_ = host_.device.create_hidden_qp(attr.pd, real.send_cq, real.send_cq, real.cap);
+      placeholder_ = ctx_.device.create_hidden_qp(attr.pd, real.send_cq, real.send_cq, real.cap);
     } else {
       unlucky.push_back(std::move(plain_));
-      plain_ = std::make_unique<StagedQp>(Receiver::queue, recv_cq, real, proxy_.qp, false);
-      if (!falls_back) plain_->limit_depth(kPlainDepthForStrangers);
+      plain_ = std::make_unique<StagedQp>(RxEndpoint::queue, recv_cq, real, proxy_.qp, false);
+      if (!ud.for_unicast) plain_->limit_depth(kPlainDepthForStrangers);
     }
+    ud.qp = this->real();
+    ud.room = kPlainSends;
+    TxEndpoint::number = RxEndpoint::number = proxy_.qp.qp_num =
+        (plain_ ? ud.qp : placeholder_.get())->qp_num;
+    if (!pool_->listen(*this)) continue;
     const Guard guard(pool_->lock());
-    plain_qp = this->real();
-    plain_room = kPlainSends;
-    proxy_.qp.qp_num = (plain_ ? plain_qp : placeholder_.get())->qp_num;
-    Sender::number = Receiver::number = proxy_.qp.qp_num;
-    if (pool_->add(static_cast<Receiver&>(*this))) return pool_->add(static_cast<Sender&>(*this));
+    return pool_->linger().senders.push_back(*this);
   }
   pool_->fail_for_lack_of_ports();
 }
 
+// The device refuses to destroy a queue pair that is attached to a multicast group.
 void RdQp::close() {
-  pool_->linger(this);
+  pool_->linger().wait_for(this);
   const Guard guard(pool_->lock());
   pool_->progress();
+  ud.paused = true;
+  try {
+    const Unlocked unlocked(pool_->lock());
+    if (plain_) plain_->close();
+  } catch (const std::exception&) {
+    ud.paused = false;
+    pool_->transport().ud.unblock(*this);
+    pool_->transport().transmit();
+    throw;
+  }
 }
 
 RdQp::~RdQp() {
-  {
-    const Guard guard(pool_->lock());
-    pool_->remove(static_cast<Receiver&>(*this));
-    pool_->flush(*this);
-    Sender::queue.clear();
-  }
+  pool_->remove(*this);
+  std::unique_lock guard(pool_->lock());
+  List<TxEndpoint, Registered>::remove(*this);
+  pool_->transport().tx_flows.flush(*this);
+  TxEndpoint::queue.clear();
+  guard.unlock();
   // Its sends refer to the flows' address handles.
   plain_.reset();
-  const Guard guard(pool_->lock());
-  pool_->forget_plain_sends(*this);
-  pool_->remove(static_cast<Sender&>(*this));
+  guard.lock();
+  reset_sender();
 }
 
-Admission RdQp::admit(uint32_t /*via*/, uint32_t /*source*/) {
+// The real queue pair has been reset or destroyed.
+void RdQp::reset_sender() {
+  pool_->reset(static_cast<TxEndpoint&>(*this));
+  pool_->drain();
+  pool_->transport().ud.forget(*this);
+}
+
+Admission RdQp::admit(uint32_t /*recv_qpn*/, uint32_t /*source*/) {
   const ibv_qp_state state = state_;
   const bool early = state == IBV_QPS_RESET || state == IBV_QPS_INIT;
-  return {.verdict = early                  ? wire::Verdict::not_ready
-                     : state == IBV_QPS_ERR ? wire::Verdict::gone
-                                            : wire::Verdict::ok,
+  return {.status = early                  ? wire::Status::not_ready
+                    : state == IBV_QPS_ERR ? wire::Status::gone
+                                           : wire::Status::ok,
           .access = static_cast<uint8_t>(access_given_ ? attr_.qp_access_flags & kRemoteAccess
                                                        : implied_access_),
           .qkey = attr_.qkey,
-          .qp_num = Receiver::number,
-          .seen = changes_,
-          .guard = &changes_};
-}
-
-inline bool RdQp::can_send() const {
-  const ibv_qp_state state = state_.load(std::memory_order_relaxed);
-  return state == IBV_QPS_RTS || state == IBV_QPS_ERR;
+          .qp_num = RxEndpoint::number,
+          .version_seen = version_,
+          .version = &version_};
 }
 
 // Returns null for an address handle that is not this context's.
-inline Flow* RdQp::find_flow(const ibv_ah* ah, uint32_t qp_num) {
+inline TxFlow* RdQp::find_flow(const ibv_ah* ah, uint32_t qp_num) {
   qp_num &= kNumberBits;
   if (ah == last_ah_ && last_flow != nullptr && last_flow->key.number == qp_num &&
       last_removals_ == addresses_.removals()) [[likely]] {
     return last_flow;
   }
-  const Destination* destination = addresses_.find(ah);
-  if (destination == nullptr) return nullptr;
+  const Path* path = addresses_.find(ah);
+  if (path == nullptr) return nullptr;
   last_flow = nullptr;
   last_ah_ = ah;
   last_removals_ = addresses_.removals();
-  return &pool_->flow_to(*this, *destination, qp_num);
+  return &pool_->transport().tx_flows.flow_to(*this, *path, qp_num);
 }
 
-[[gnu::always_inline]] inline void RdQp::enqueue(Flow& flow, const ibv_send_wr& wr, uint32_t qkey,
+[[gnu::always_inline]] inline void RdQp::enqueue(TxFlow& flow, const ibv_send_wr& wr, uint32_t qkey,
                                                  bool is_last) {
-  Request& request = Sender::queue.add(wr, host_.regions);
-  request.record.qkey = (qkey & kOwnQkey) != 0 ? attr_.qkey : qkey;
-  if (state_.load(std::memory_order_relaxed) == IBV_QPS_ERR) [[unlikely]] {
-    return pool_->finish(*this, request, IBV_WC_WR_FLUSH_ERR);
+  SendWqe& wqe = TxEndpoint::queue.add(wr);
+  wqe.record.qkey = (qkey & kOwnQkey) != 0 ? attr_.qkey : qkey;
+  if (attr_.qp_state == IBV_QPS_ERR) [[unlikely]] {
+    return pool_->transport().scheduler.complete(*this, wqe, IBV_WC_WR_FLUSH_ERR);
   }
-  pool_->enqueue(flow, request, is_last);
+  pool_->transport().enqueue(flow, wqe, is_last);
 }
 
-int RdQp::post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr) try {
-  const Guard guard(pool_->lock());
-  int error = can_send() ? 0 : EINVAL;
-  for (; wr != nullptr && error == 0; wr = wr->next) {
-    // In ibv_send_wr the address shares its place with RDMA's fields.
-    const bool is_send = wr->opcode == IBV_WR_SEND || wr->opcode == IBV_WR_SEND_WITH_IMM;
-    error = Sender::queue.room() == 0 ? ENOMEM : is_send ? Sender::queue.check(*wr) : EINVAL;
-    Flow* flow = error == 0 ? find_flow(wr->wr.ud.ah, wr->wr.ud.remote_qpn) : nullptr;
-    if (flow == nullptr) [[unlikely]] {
-      if (error == 0) error = EINVAL;
-      break;
-    }
-    enqueue(*flow, *wr, wr->wr.ud.remote_qkey, wr->next == nullptr);
-  }
-  if (error != 0) *bad_wr = wr;
-  pool_->transmit();
-  return error;
-} catch (const std::exception& error) {
-  *bad_wr = wr;
-  return errno_of(error);
+[[gnu::always_inline]] inline int RdQp::add(const ibv_send_wr& wr) {
+  // In ibv_send_wr the address shares a union with RDMA's fields.
+  if (wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM) return EINVAL;
+  if (const int error = TxEndpoint::queue.check(wr)) return error;
+  TxFlow* flow = find_flow(wr.wr.ud.ah, wr.wr.ud.remote_qpn);
+  if (flow == nullptr) return EINVAL;
+  enqueue(*flow, wr, wr.wr.ud.remote_qkey, wr.next == nullptr);
+  return 0;
 }
 
-int RdQp::post_all(std::span<const Work> batch) try {
-  const Guard guard(pool_->lock());
-  if (!can_send()) return EINVAL;
-  if (const int error = Sender::queue.check(batch)) return error;
+int RdQp::add_all(std::span<const Work> batch) {
   for (const Work& work : batch) {
     if (find_flow(work.ah, work.qp_num) == nullptr) return EINVAL;
   }
   for (const Work& work : batch) {
     enqueue(*find_flow(work.ah, work.qp_num), work.wr, work.qkey, &work == &batch.back());
   }
-  pool_->transmit();
   return 0;
-} catch (const std::exception& error) {
-  return errno_of(error);
 }
 
 int RdQp::post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
@@ -213,7 +204,7 @@ int RdQp::post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
 }
 
 void RdQp::flush_receives() try {
-  own_queue_->flush(&cq, Receiver::number);
+  own_queue_->flush(&cq, RxEndpoint::number);
 } catch (const std::exception&) {
   // Only the event of an overrun CQ can be lost here.
 }
@@ -225,10 +216,10 @@ void RdQp::modify(ibv_qp_attr& attr, int mask) {
     pool_->progress();
     next = attr_;
   }
-  apply_modification(IBV_QPT_UD, host_.device.limits().phys_port_cnt, next, attr, mask);
+  apply_modification(IBV_QPT_UD, ctx_.device.limits().phys_port_cnt, next, attr, mask);
   ibv_port_attr link{};
   if (next.qp_state == IBV_QPS_RTS)
-    check(ibv_query_port(host_.device.context(), next.port_num, &link));
+    check(ibv_query_port(ctx_.device.context(), next.port_num, &link));
   const uint64_t fresh_incarnation = random_id();
   // A real UD queue pair has no access flags.
   const int real_mask = mask & ~IBV_QP_ACCESS_FLAGS;
@@ -237,12 +228,12 @@ void RdQp::modify(ibv_qp_attr& attr, int mask) {
   const Guard guard(pool_->lock());
   const ibv_qp_state before = state_.exchange(next.qp_state);
   attr_ = next;
-  ++changes_;
+  ++version_;
   access_given_ =
       next.qp_state != IBV_QPS_RESET && (access_given_ || (mask & IBV_QP_ACCESS_FLAGS) != 0);
-  if (next.qp_state == IBV_QPS_RTS) plain_mtu = 128U << link.active_mtu;
+  if (next.qp_state == IBV_QPS_RTS) ud.mtu = 128U << link.active_mtu;
   if (next.qp_state == IBV_QPS_RESET && before != IBV_QPS_RESET) {
-    Sender::incarnation = Receiver::incarnation = fresh_incarnation;
+    TxEndpoint::incarnation = RxEndpoint::incarnation = fresh_incarnation;
   }
   enter(before, next.qp_state);
 }
@@ -252,25 +243,16 @@ void RdQp::enter(ibv_qp_state before, ibv_qp_state state) {
     return pool_->review_admissions();
   }
   if (state == IBV_QPS_RESET) {
-    pool_->reset(static_cast<Sender&>(*this));
-    pool_->forget_plain_sends(*this);
+    reset_sender();
   } else {
-    pool_->flush(*this);
+    pool_->transport().tx_flows.flush(*this);
   }
-  pool_->reset(static_cast<Receiver&>(*this));
+  pool_->reset(static_cast<RxEndpoint&>(*this));
   if (own_queue_) {
-    own_queue_->flush(state == IBV_QPS_ERR ? &cq : nullptr, Receiver::number);
+    own_queue_->flush(state == IBV_QPS_ERR ? &cq : nullptr, RxEndpoint::number);
   } else if (state == IBV_QPS_ERR) {
-    host_.events->raise(IBV_EVENT_QP_LAST_WQE_REACHED, &proxy_.qp);
+    ctx_.events->raise(IBV_EVENT_QP_LAST_WQE_REACHED, &proxy_.qp);
   }
-}
-
-void RdQp::query(ibv_qp_attr& attr, int /*mask*/, ibv_qp_init_attr& init) {
-  const Guard guard(pool_->lock());
-  attr = attr_;
-  describe(attr, init);
-  init.cap = attr.cap = cap_;
-  init.sq_sig_all = signal_all_ ? 1 : 0;
 }
 
 }  // namespace verbshim

@@ -3,7 +3,7 @@
 #include <functional>
 #include <list>
 
-#include "emul/gate.h"
+#include "emul/context/poll_context.h"
 #include "emul/srq/bounce_pool.h"
 #include "emul/srq/staging_budget.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "emul/random.h"
+#include "common/random.h"
 #include "emul/srq/staging_budget.h"
 
 namespace verbshim {

@@ -5,9 +5,9 @@
 #include <memory>
 #include <vector>
 
-#include "emul/counters.h"
-#include "emul/device.h"
-#include "emul/list.h"
+#include "common/counters.h"
+#include "common/list.h"
+#include "emul/device/device.h"
 #include "emul/srq/recv_wqe_queue.h"
 
 namespace verbshim {
@@ -37,11 +37,9 @@ struct Slot : Link<Held>, Link<Waiting> {
 };
 
 // Pinned memory that counts as staged.
-class StagedMemory : public PinnedBuffer {
+class StagedMemory : public PinnedBuffer, NonCopyable {
  public:
   StagedMemory(const Device& device, ibv_pd* pd, size_t length);
-  StagedMemory(const StagedMemory&) = delete;
-  StagedMemory& operator=(const StagedMemory&) = delete;
   ~StagedMemory();
 };
 
@@ -64,7 +62,7 @@ struct Chunk {
 // an entry that is larger than any posted when the buffer was. A device writes an RC message from
 // front to back, so one that has reached the overflow buffer has first overwritten the mark at the
 // end of its own. That is how two such messages at once are found out.
-class BouncePool {
+class BouncePool : NonCopyable {
  public:
   // Buffers that members are waiting for.
   struct Order {
@@ -74,8 +72,6 @@ class BouncePool {
 
   BouncePool(ibv_pd* domain, ibv_qp_type qp_type, Counter& pinned)
       : pd(domain), type(qp_type), pinned_(pinned) {}
-  BouncePool(const BouncePool&) = delete;
-  BouncePool& operator=(const BouncePool&) = delete;
 
   ibv_pd* const pd;
   const ibv_qp_type type;

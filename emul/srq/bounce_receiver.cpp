@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "emul/log.h"
+#include "common/log.h"
 #include "emul/srq/write_marks.h"
 
 namespace verbshim {
@@ -31,23 +31,23 @@ uint32_t bytes_skipped(const Member& member, const ibv_wc& wc) {
 
 }  // namespace
 
-BounceReceiver::BounceReceiver(Host& host, ibv_pd* pd, uint32_t max_wr, uint32_t max_sge,
+BounceReceiver::BounceReceiver(DeviceContext& ctx, ibv_pd* pd, uint32_t max_wr, uint32_t max_sge,
                                ibv_srq* srq)
-    : Engine(host),
-      entries_(max_wr, max_sge, *host.events, srq),
+    : Engine(ctx),
+      entries_(max_wr, max_sge, *ctx.events, srq),
       pd_(pd),
       pd_handle_(pd->handle),
-      marks_writes_(srq != nullptr && !host.capabilities.labels_writes_with_immediate()),
-      members_(gate_),
-      lender_(host, pd, entries_, members_),
-      monitor_(host, *this),
-      refiller_(marks_writes_ ? write_marks::post_recv : host.device.ops.post_recv, entries_,
+      marks_writes_(srq != nullptr && !ctx.capabilities.labels_writes_with_immediate()),
+      members_(polling_),
+      lender_(ctx, pd, entries_, members_),
+      monitor_(ctx, *this),
+      refiller_(marks_writes_ ? write_marks::post_recv : ctx.device.ops.post_recv, entries_,
                 members_, lender_, monitor_),
-      staging_(host, gate_, counters_, entries_, members_, lender_, refiller_),
-      copier_(host, pd, reinterpret_cast<uintptr_t>(&own_slot_)) {
+      staging_(ctx, polling_, counters_, entries_, members_, lender_, refiller_),
+      copier_(ctx, pd, reinterpret_cast<uintptr_t>(&own_slot_)) {
   own_slot_.member = &own_member_;
-  may_skip_looks_ = true;
-  if (marks_writes_) poll_lane_ = write_marks::poll_cq;
+  may_skip_ticks_ = true;
+  if (marks_writes_) poll_cq_ = write_marks::poll_cq;
   // A queue pair's own queue gets its messages from the pool, unless a plain datagram comes.
   dormant_ = srq == nullptr;
 }
@@ -58,8 +58,8 @@ BounceReceiver::~BounceReceiver() { stop(); }
 [[gnu::always_inline]] inline bool BounceReceiver::is_fast(const ibv_wc& wc) const {
   if (wc.status != IBV_WC_SUCCESS || wc.opcode != IBV_WC_RECV) return false;
   const ibv_sge& sge = entries_.front().sges()[0];
-  return sge.lkey == gate_.window.key && wc.byte_len <= sge.length &&
-         gate_.window.covers(sge.addr, wc.byte_len) &&
+  return sge.lkey == polling_.mr_cache.key && wc.byte_len <= sge.length &&
+         polling_.mr_cache.covers(sge.addr, wc.byte_len) &&
          entries_.size() > slot_of(wc).member->fast_path_above;
 }
 
@@ -68,7 +68,7 @@ BounceReceiver::~BounceReceiver() { stop(); }
   const Slot& slot = slot_of(staged);
   const size_t length = staged.byte_len;
   const Receive& entry = entries_.front();
-  std::byte* to = gate_.window.at(entry.sges()[0].addr);
+  std::byte* to = polling_.mr_cache.at(entry.sges()[0].addr);
   counters_.messages_received.add();
   counters_.bytes_copied.add(length);
   entries_.pop_front();
@@ -78,45 +78,44 @@ BounceReceiver::~BounceReceiver() { stop(); }
 }
 
 int BounceReceiver::finish_poll(CompletionQueue& cq, int work, int count, ibv_wc* wc) {
-  Gate& gate = gate_;
-  const ibv_wc& staged = gate.batch[0];
+  PollContext& polling = polling_;
+  const ibv_wc& staged = polling.batch[0];
   if (work != 1 || count <= 0 || !cq.takes_directly()) [[unlikely]] {
-    return cq.harvest_from(gate, work, count, wc);
+    return cq.finish_poll(polling, work, count, wc);
   }
   Slot& slot = slot_of(staged);
   if (!is_fast(staged) || slot.member->cq != &cq) [[unlikely]] {
-    return cq.harvest_from(gate, 1, count, wc);
+    return cq.finish_poll(polling, 1, count, wc);
   }
   copy_fast(staged, *wc);
   refiller_.repost(slot);
-  return gate_.lock.unlock_returning(1);
+  return polling_.lock.unlock_returning(1);
 }
 
-void BounceReceiver::absorb(int count, Harvest& harvest) {
-  if (count == 1 && gate_.chores == 0) {
-    absorb_one(gate_.batch[0], harvest);
+void BounceReceiver::process(int count, PollOutput& output) {
+  if (count == 1 && polling_.deferred == 0) {
+    process_one(polling_.batch[0], output);
   } else {
-    absorb_all(count, harvest);
+    process_all(count, output);
   }
 }
 
-void BounceReceiver::absorb_all(int count, Harvest& harvest) {
+void BounceReceiver::process_all(int count, PollOutput& output) {
   DepthPlanner& planner = staging_.planner();
   const bool watches_bursts = planner.any_rationed();
   planner.begin_pass();
   // A poll must not come back empty while a message for its CQ is left behind.
-  const ibv_wc* const first = harvest.next;
+  const ibv_wc* const first = output.next;
   const auto may_stop = [&] {
-    return !draining_ &&
-           (harvest.cq == nullptr || harvest.next != first || harvest.cq->has_queued());
+    return output.cq == nullptr || output.next != first || output.cq->has_queued();
   };
-  walk_lanes(count, may_stop, [&](int size) {
-    const std::span batch(gate_.batch.data(), size);
+  poll_internal_cqs(count, may_stop, [&](int size) {
+    const std::span batch(polling_.batch.data(), size);
     if (watches_bursts) {
       for (const ibv_wc& wc : batch) planner.count_in_pass(*slot_of(wc).member);
     }
-    const auto rest = harvest.next == harvest.end ? queue_run(batch) : batch;
-    for (ibv_wc& wc : rest) absorb_one(wc, harvest);
+    const auto rest = output.next == output.end ? queue_run(batch) : batch;
+    for (ibv_wc& wc : rest) process_one(wc, output);
   });
 }
 
@@ -142,49 +141,43 @@ std::span<ibv_wc> BounceReceiver::queue_run(std::span<ibv_wc> batch) {
   return batch.subspan(taken);
 }
 
-void BounceReceiver::drain() {
-  draining_ = true;
-  progress();
-  draining_ = false;
-}
-
-[[gnu::always_inline]] inline void BounceReceiver::absorb_one(ibv_wc& wc, Harvest& harvest) {
+[[gnu::always_inline]] inline void BounceReceiver::process_one(ibv_wc& wc, PollOutput& output) {
   Slot& slot = slot_of(wc);
   if (!is_fast(wc)) [[unlikely]] {
-    if (!move_window() || !is_fast(wc)) return absorb_slowly(slot, wc, harvest);
+    if (!update_mr_cache() || !is_fast(wc)) return process_slowly(slot, wc, output);
   }
   copy_fast(wc, wc);
-  slot.member->cq->emit(harvest, wc, Solicited::unknown);
+  slot.member->cq->emit(output, wc, Solicited::unknown);
   refiller_.repost(slot);
 }
 
 // Returns whether the oldest entry lies in another region than the last one did.
-bool BounceReceiver::move_window() {
+bool BounceReceiver::update_mr_cache() {
   if (entries_.empty() || entries_.front().sge_count == 0) return false;
   const uint32_t lkey = entries_.front().sges()[0].lkey;
-  if (lkey == gate_.window.key) return false;
-  gate_.window = host_.regions.window(lkey, pd_handle_);
+  if (lkey == polling_.mr_cache.key) return false;
+  polling_.mr_cache = ctx_.regions.cache_entry(lkey, pd_handle_);
   return true;
 }
 
-[[gnu::noinline]] void BounceReceiver::absorb_slowly(Slot& slot, const ibv_wc& wc,
-                                                     Harvest& harvest) {
+[[gnu::noinline]] void BounceReceiver::process_slowly(Slot& slot, const ibv_wc& wc,
+                                                      PollOutput& output) {
   Member& member = *slot.member;
   member.fast_path_above = Member::kNoFastPath;
   if (&slot == &own_slot_) {
     copier_.on_completion(wc);
-    serve_waiting(harvest);
+    serve_waiting(output);
   } else if (!slot.stale) {
     --member.posted;
     // A receive queue completes in order, so nothing from before the reset is left on it.
     if (!member.stale.empty()) refiller_.release_stale(member);
-    wc.status == IBV_WC_SUCCESS ? absorb_message(slot, wc, harvest)
-                                : absorb_error(slot, wc, harvest);
+    wc.status == IBV_WC_SUCCESS ? process_message(slot, wc, output)
+                                : process_error(slot, wc, output);
   } else if (wc.status == IBV_WC_SUCCESS && member.state == Member::State::receiving &&
              !slot.loan) {
     // The device has ignored the reset.
     Refiller::adopt(slot);
-    absorb_message(slot, wc, harvest);
+    process_message(slot, wc, output);
   } else {
     refiller_.release(slot);
     refiller_.refill(member);
@@ -192,7 +185,7 @@ bool BounceReceiver::move_window() {
   request_background_work();
 }
 
-void BounceReceiver::absorb_message(Slot& slot, const ibv_wc& wc, Harvest& harvest) {
+void BounceReceiver::process_message(Slot& slot, const ibv_wc& wc, PollOutput& output) {
   Member& member = *slot.member;
   if (dormant_) attach_deferred();
   if (member.may_deepen) {
@@ -200,12 +193,12 @@ void BounceReceiver::absorb_message(Slot& slot, const ibv_wc& wc, Harvest& harve
   }
   if (member.rejecting) return refiller_.recycle(slot);
   if (slot.loan) {
-    settle_loan(slot, wc, harvest);
+    settle_loan(slot, wc, output);
     return refiller_.recycle(slot);
   }
   if (!entries_.empty() && !copier_.is_busy()) {
-    deliver(slot, wc, Solicited::unknown, harvest);
-    if (copier_.is_busy()) serve_waiting(harvest);
+    deliver(slot, wc, Solicited::unknown, output);
+    if (copier_.is_busy()) serve_waiting(output);
     return;
   }
   if (entries_.empty()) {
@@ -215,29 +208,29 @@ void BounceReceiver::absorb_message(Slot& slot, const ibv_wc& wc, Harvest& harve
   // Its sender has been acknowledged, so it waits where hardware would have made it retry.
   slot.arrival = wc;
   waiting_.push_back(slot);
-  gate_.fast_post_sizes = 0;
+  polling_.fast_post_sizes = 0;
 }
 
-void BounceReceiver::settle_loan(Slot& slot, ibv_wc wc, Harvest& harvest) {
+void BounceReceiver::settle_loan(Slot& slot, ibv_wc wc, PollOutput& output) {
   if (!lender_.settle(slot)) return;
   wc.wr_id = slot.loan->receive.wr_id;
   counters_.messages_received.add();
-  slot.member->cq->emit(harvest, wc, Solicited::unknown);
+  slot.member->cq->emit(output, wc, Solicited::unknown);
 }
 
 void BounceReceiver::report_short_buffer(const Slot& slot, const char* cause) const {
   log(LogLevel::error,
       "%s: queue pair %u failed: a message did not fit the %u bytes that were staged before the "
       "SRQ's buffers grew%s; set srq_min_buffer to the largest buffer that the program posts",
-      host_.device.name(), slot.member->number, slot.size(), cause);
+      ctx_.device.name(), slot.member->number, slot.size(), cause);
 }
 
-void BounceReceiver::absorb_error(Slot& slot, const ibv_wc& wc, Harvest& harvest) {
+void BounceReceiver::process_error(Slot& slot, const ibv_wc& wc, PollOutput& output) {
   Member& member = *slot.member;
   if (wc.status == IBV_WC_WR_FLUSH_ERR || member.rejecting) {
     // Hardware flushes nothing from an SRQ.
   } else if (slot.loan) {
-    settle_loan(slot, wc, harvest);
+    settle_loan(slot, wc, output);
   } else {
     const bool too_long = means_too_long(wc.status);
     if (too_long && (entries_.empty() || entries_.front().length > slot.size())) {
@@ -247,7 +240,7 @@ void BounceReceiver::absorb_error(Slot& slot, const ibv_wc& wc, Harvest& harvest
       const ibv_wc failure = failed_completion(
           entries_.front().wr_id, too_long ? IBV_WC_LOC_LEN_ERR : wc.status, wc.qp_num);
       entries_.consume();
-      member.cq->emit(harvest, failure, Solicited::yes);
+      member.cq->emit(output, failure, Solicited::yes);
     }
   }
   if (member.type == IBV_QPT_UD && wc.status != IBV_WC_WR_FLUSH_ERR) {
@@ -260,7 +253,7 @@ void BounceReceiver::absorb_error(Slot& slot, const ibv_wc& wc, Harvest& harvest
 }
 
 // Copies the message into the oldest entry, or has the device start to.
-void BounceReceiver::deliver(Slot& slot, ibv_wc wc, Solicited solicited, Harvest& harvest) {
+void BounceReceiver::deliver(Slot& slot, ibv_wc wc, Solicited solicited, PollOutput& output) {
   const Receive& entry = entries_.front();
   if (wc.byte_len > entry.length && write_marks::may_be_a_write(slot, wc)) {
     wc.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
@@ -272,27 +265,27 @@ void BounceReceiver::deliver(Slot& slot, ibv_wc wc, Solicited solicited, Harvest
   if (end == 0) {
     status = IBV_WC_SUCCESS;
   } else if (end <= entry.length) {
-    status = scatter(host_.regions, pd_handle_, entry, skip, {slot.data() + skip, own - skip});
+    status = scatter(ctx_.regions, pd_handle_, entry, skip, {slot.data() + skip, own - skip});
     if (status == IBV_WC_SUCCESS && own != end) {
-      status = scatter_list(host_.regions, pd_handle_, entry, own, {slot.data(1), end - own});
+      status = scatter_list(ctx_.regions, pd_handle_, entry, own, {slot.data(1), end - own});
     }
   }
-  if (status == IBV_WC_LOC_PROT_ERR && host_.options.srq_lend != Emulation::off &&
+  if (status == IBV_WC_LOC_PROT_ERR && ctx_.options.srq_lend != Emulation::off &&
       slot.member->pool->pd->handle == pd_handle_ &&
-      host_.regions.unreachable(entry.sges(), entry.sge_count)) {
+      ctx_.regions.unreachable(entry.sges(), entry.sge_count)) {
     copies_by_loopback_ = true;
     refiller_.forbid_fast_path();
-    gate_.fast_post_sizes = 0;
+    polling_.fast_post_sizes = 0;
     slot.arrival = wc;
     return copier_.start(entries_, slot, skip, end);
   }
   wc.wr_id = entry.wr_id;
   entries_.consume();
-  complete(slot, wc, status, solicited, harvest);
+  complete(slot, wc, status, solicited, output);
 }
 
 void BounceReceiver::complete(Slot& slot, ibv_wc wc, ibv_wc_status status, Solicited solicited,
-                              Harvest& harvest) {
+                              PollOutput& output) {
   Member& member = *slot.member;
   if (BouncePool::reaches_mark(slot, bytes_written(wc)) && !member.pool->finish_overflow(slot) &&
       status == IBV_WC_SUCCESS) {
@@ -305,16 +298,16 @@ void BounceReceiver::complete(Slot& slot, ibv_wc wc, ibv_wc_status status, Solic
       member.proxy == nullptr || (member.type == IBV_QPT_UD && status == IBV_WC_LOC_LEN_ERR);
   if (status == IBV_WC_SUCCESS) {
     counters_.bytes_copied.add(bytes_written(wc));
-    member.cq->emit(harvest, wc, solicited);
+    member.cq->emit(output, wc, solicited);
   } else if (harmless) {
-    member.cq->emit(harvest, failed_completion(wc.wr_id, status, wc.qp_num), Solicited::yes);
+    member.cq->emit(output, failed_completion(wc.wr_id, status, wc.qp_num), Solicited::yes);
   } else {
     monitor_.reject(member, failed_completion(wc.wr_id, status, wc.qp_num));
   }
   refiller_.recycle(slot);
 }
 
-void BounceReceiver::serve_waiting(Harvest& harvest) {
+void BounceReceiver::serve_waiting(PollOutput& output) {
   for (;;) {
     if (copier_.is_busy()) {
       const LoopbackCopier::Copy& copy = copier_.copy();
@@ -324,21 +317,21 @@ void BounceReceiver::serve_waiting(Harvest& harvest) {
       const ibv_wc_status status = *copy.result;
       copier_.finish();
       entries_.settle();
-      complete(slot, slot.arrival, status, Solicited::yes, harvest);
+      complete(slot, slot.arrival, status, Solicited::yes, output);
     }
     if (waiting_.empty() || entries_.empty()) return;
     Slot& slot = waiting_.pop_front();
     if (slot.member->rejecting) {
       refiller_.recycle(slot);
     } else {
-      deliver(slot, slot.arrival, Solicited::yes, harvest);
+      deliver(slot, slot.arrival, Solicited::yes, output);
     }
   }
 }
 
 void BounceReceiver::use_new_entries() {
   if (waiting_.empty() && members_.needs_refill.empty() && !copier_.is_busy()) return;
-  Harvest nobody;
+  PollOutput nobody;
   serve_waiting(nobody);
   refiller_.refill_needy();
   request_background_work();
@@ -352,7 +345,7 @@ void BounceReceiver::request_background_work() {
 
 BounceReceiver::FastPosts BounceReceiver::fast_posts() const {
   const bool all_need_a_look = !members_.needs_refill.empty() || !waiting_.empty() ||
-                               copies_by_loopback_ || host_.regions.any_unreachable() ||
+                               copies_by_loopback_ || ctx_.regions.any_unreachable() ||
                                (members_.lossy_count() != 0 && members_.count() > 1);
   if (all_need_a_look) return {};
   const EntryDemand::Peak peak = staging_.unobserved();

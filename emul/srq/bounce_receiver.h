@@ -1,23 +1,23 @@
 #pragma once
 
-#include "emul/engine.h"
+#include "emul/progress/engine.h"
 #include "emul/srq/loopback_copier.h"
 #include "emul/srq/staging_controller.h"
 
 namespace verbshim {
 
 // Receives on the members of one receive queue, into staged (bounce) buffers, and copies each
-// message into the oldest entry. The gate's lock guards all of it and of its parts; work that may
-// sleep also holds the gate's control lock, and lets go of the first while it does.
+// message into the oldest entry. The poll context's lock guards all of it and of its parts; work
+// that may sleep also holds the poll context's control lock, and lets go of the first while it
+// does.
 class BounceReceiver final : public Engine, private QpErrorMonitor::Listener {
  public:
   // `srq` is the element of the limit event; null for a queue pair's own queue.
-  BounceReceiver(Host& host, ibv_pd* pd, uint32_t max_wr, uint32_t max_sge, ibv_srq* srq);
+  BounceReceiver(DeviceContext& ctx, ibv_pd* pd, uint32_t max_wr, uint32_t max_sge, ibv_srq* srq);
   ~BounceReceiver();
 
   [[nodiscard]] ibv_pd* pd() const { return pd_; }
   [[nodiscard]] uint32_t pd_handle() const { return pd_handle_; }
-  [[nodiscard]] Counters& counters() const { return counters_; }
 
   // For the ReceiveQueue, which holds the lock.
 
@@ -63,34 +63,35 @@ class BounceReceiver final : public Engine, private QpErrorMonitor::Listener {
 
  private:
   // The data path, in bounce_receiver.cpp.
-  void absorb(int count, Harvest& harvest) override;
+  void process(int count, PollOutput& output) override;
   int finish_poll(CompletionQueue& cq, int work, int count, ibv_wc* wc) override;
-  void drain() override;
   [[nodiscard]] bool is_fast(const ibv_wc& wc) const;
   void copy_fast(const ibv_wc& staged, ibv_wc& out);
-  bool move_window();
-  void absorb_all(int count, Harvest& harvest);
+  bool update_mr_cache();
+  void process_all(int count, PollOutput& output);
   std::span<ibv_wc> queue_run(std::span<ibv_wc> batch);
-  void absorb_one(ibv_wc& wc, Harvest& harvest);
-  void absorb_slowly(Slot& slot, const ibv_wc& wc, Harvest& harvest);
-  void absorb_message(Slot& slot, const ibv_wc& wc, Harvest& harvest);
-  void absorb_error(Slot& slot, const ibv_wc& wc, Harvest& harvest);
-  void settle_loan(Slot& slot, ibv_wc wc, Harvest& harvest);
-  void deliver(Slot& slot, ibv_wc wc, Solicited solicited, Harvest& harvest);
-  void complete(Slot& slot, ibv_wc wc, ibv_wc_status status, Solicited solicited, Harvest& harvest);
-  void serve_waiting(Harvest& harvest);
+  void process_one(ibv_wc& wc, PollOutput& output);
+  void process_slowly(Slot& slot, const ibv_wc& wc, PollOutput& output);
+  void process_message(Slot& slot, const ibv_wc& wc, PollOutput& output);
+  void process_error(Slot& slot, const ibv_wc& wc, PollOutput& output);
+  void settle_loan(Slot& slot, ibv_wc wc, PollOutput& output);
+  void deliver(Slot& slot, ibv_wc wc, Solicited solicited, PollOutput& output);
+  void complete(Slot& slot, ibv_wc wc, ibv_wc_status status, Solicited solicited,
+                PollOutput& output);
+  void serve_waiting(PollOutput& output);
   void report_short_buffer(const Slot& slot, const char* cause) const;
   void request_background_work();
 
   // The control path, in bounce_receiver_control.cpp.
   void note_failure(uint32_t qp_num) override;
-  Time housekeep_unlocked(Time now) override;
+  Time housekeep(Time now) override;
   [[nodiscard]] bool solicited_is_hidden() const override { return true; }
-  Owned<ibv_qp> spend_arming(ibv_cq* lane) override;
+  Owned<ibv_qp> spend_arming(ibv_cq* internal) override;
+  void drain_completions() override { drain(); }
   void member_failed(Member& member) override;
   void check_scheduled() override { wake_background(); }
   [[nodiscard]] Time background_due() const;
-  size_t find_room(ControlSection& section, uint32_t entries);
+  size_t make_room(ControlSection& section, uint32_t entries);
   [[nodiscard]] bool is_unreachable(const Receive& entry) const;
   void plan_for_unreachable(ControlSection& section, uint32_t members);
   void connect_copier(ControlSection& section);
@@ -114,7 +115,6 @@ class BounceReceiver final : public Engine, private QpErrorMonitor::Listener {
 
   // Messages in order of arrival; only while there is no entry, or the copier is busy.
   List<Slot, Waiting> waiting_;
-  bool draining_ = false;
   bool background_requested_ = false;
 };
 

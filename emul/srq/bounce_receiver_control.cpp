@@ -2,13 +2,11 @@
 #include <algorithm>
 #include <thread>
 
-#include "emul/log.h"
+#include "common/log.h"
 #include "emul/srq/bounce_receiver.h"
 
 namespace verbshim {
 namespace {
-
-using namespace std::chrono_literals;
 
 // A poll looks at every internal CQ, so the first has room for many members while that is cheap.
 constexpr uint64_t kMembersPerCq = 64;
@@ -26,22 +24,20 @@ constexpr auto kControlLockRetry = 1ms;
 }  // namespace
 
 // Returns the index of an internal CQ that has room for this many more completions.
-size_t BounceReceiver::find_room(ControlSection& section, uint32_t entries) {
-  const auto has_room = [&](const Lane& lane) { return lane.room >= static_cast<int>(entries); };
-  const size_t found = std::ranges::find_if(lanes_, has_room) - lanes_.begin();
-  if (found != lanes_.size()) return found;
+size_t BounceReceiver::make_room(ControlSection& section, uint32_t entries) {
+  if (const size_t found = find_room(entries); found != cqs_.size()) return found;
 
-  const auto max_cqe = static_cast<uint64_t>(host_.device.limits().max_cqe);
+  const auto max_cqe = static_cast<uint64_t>(ctx_.device.limits().max_cqe);
   uint64_t size = 0;
-  if (!lanes_.empty()) {
-    ibv_cq* last = lanes_.back().cq.get();
+  if (!cqs_.empty()) {
+    ibv_cq* last = cqs_.back().cq.get();
     const int before = last->cqe;
     const auto larger = static_cast<int>(std::min(2 * (uint64_t{entries} + before), max_cqe));
     // Soft-RoCE, whose CQs are small, loses completions that come during a resize.
     if (max_cqe > kLargeCqEntries && larger - before >= static_cast<int>(entries) &&
-        section.unlocked([&] { return host_.device.ops.resize_cq(last, larger); }) == 0) {
-      lanes_.back().room += larger - before;
-      return lanes_.size() - 1;
+        section.unlocked([&] { return ctx_.device.ops.resize_cq(last, larger); }) == 0) {
+      cqs_.back().room += larger - before;
+      return cqs_.size() - 1;
     }
     size = kCqGrowth * before;
   } else if (entries_.is_shared()) {
@@ -50,41 +46,40 @@ size_t BounceReceiver::find_room(ControlSection& section, uint32_t entries) {
   }
   const auto total =
       static_cast<int>(std::min(std::max<uint64_t>(size, entries + kReservedCqEntries), max_cqe));
-  add_lane(section.unlocked([&] { return create_lane(total); }),
-           total - static_cast<int>(kReservedCqEntries));
-  gate_.chores = lanes_.size() > 1 ? Gate::kChores : 0;
-  return lanes_.size() - 1;
+  add_internal_cq(section.unlocked([&] { return create_internal_cq(total); }),
+                  total - static_cast<int>(kReservedCqEntries));
+  return cqs_.size() - 1;
 }
 
 void BounceReceiver::join(Member& member, ibv_qp_init_attr_ex& attr) {
   start();
-  ControlSection section(gate_);
+  ControlSection section(polling_);
   member.type = attr.qp_type;
   staging_.plan_queue(section, member);
-  member.internal_cq = find_room(section, member.queue_size);
+  member.internal_cq = make_room(section, member.queue_size);
   if (longest_unreachable_) plan_for_unreachable(section, members_.count() + 1);
   if (members_.count() == 0) inherit_arming(section);
   staging_.join(member, attr.pd);
-  lanes_[member.internal_cq].room -= static_cast<int>(member.queue_size);
+  cqs_[member.internal_cq].room -= static_cast<int>(member.queue_size);
   use_new_entries();
 
   attr.srq = nullptr;
-  attr.recv_cq = lanes_[member.internal_cq].cq.get();
+  attr.recv_cq = cqs_[member.internal_cq].cq.get();
   attr.cap.max_recv_wr = member.queue_size;
   attr.cap.max_recv_sge =
       std::max(lender_.max_sge(), !member.lossy() && staging_.can_overflow() ? 2U : 1U);
 }
 
 void BounceReceiver::bind(Member& member, ibv_qp* qp) {
-  const Guard guard(gate_.lock);
+  const Guard guard(polling_.lock);
   members_.set_qp(member, qp);
 }
 
 void BounceReceiver::open(Member& member, uint32_t ceiling) {
-  ControlSection section(gate_);
+  ControlSection section(polling_);
   if (member.state == Member::State::failed) return;
   // A RoCE queue pair that has reached INIT has an empty receive queue.
-  if (!member.stale.empty() && !host_.device.is_iwarp()) {
+  if (!member.stale.empty() && !ctx_.device.is_iwarp()) {
     drain();
     refiller_.release_stale(member);
   }
@@ -95,7 +90,7 @@ void BounceReceiver::open(Member& member, uint32_t ceiling) {
 }
 
 void BounceReceiver::set_rnr_behaviour(Member& member, RnrBehaviour rnr) {
-  ControlSection section(gate_);
+  ControlSection section(polling_);
   if (std::exchange(member.rnr, rnr) == rnr) return;
   try {
     staging_.start(section, member);
@@ -106,7 +101,7 @@ void BounceReceiver::set_rnr_behaviour(Member& member, RnrBehaviour rnr) {
 }
 
 Member::State BounceReceiver::pause(Member& member) {
-  ControlSection section(gate_);
+  ControlSection section(polling_);
   drain();
   const Time deadline = Clock::now() + kCopyTimeout;
   while (copier_.is_busy() && member.held > member.posted && Clock::now() < deadline) {
@@ -121,14 +116,14 @@ Member::State BounceReceiver::pause(Member& member) {
 }
 
 void BounceReceiver::resume(Member& member, Member::State state) {
-  const ControlSection section(gate_);
+  const ControlSection section(polling_);
   member.state = state;
   staging_.note_state(member);
   request_background_work();
 }
 
 void BounceReceiver::reclaim(Member& member, bool destroyed) {
-  ControlSection section(gate_);
+  ControlSection section(polling_);
   drain();
   while (copier_.is_busy() && copier_.copy().source->member == &member) {
     if (Slot* source = copier_.abandon(section, entries_)) refiller_.release(*source);
@@ -143,24 +138,24 @@ void BounceReceiver::reclaim(Member& member, bool destroyed) {
 }
 
 void BounceReceiver::leave(Member& member) {
-  ControlSection section(gate_);
-  lanes_[member.internal_cq].room += static_cast<int>(member.queue_size);
+  ControlSection section(polling_);
+  cqs_[member.internal_cq].room += static_cast<int>(member.queue_size);
   staging_.leave(section, member);
   use_new_entries();
 }
 
 void BounceReceiver::take_arrivals() {
-  const Guard guard(gate_.lock);
+  const Guard guard(polling_.lock);
   drain();
 }
 
 void BounceReceiver::note_error(Member& member) {
-  const Guard guard(gate_.lock);
+  const Guard guard(polling_.lock);
   monitor_.note_error(member);
 }
 
 void BounceReceiver::note_fatal(Member& member) {
-  const Guard guard(gate_.lock);
+  const Guard guard(polling_.lock);
   monitor_.suspect(member);
 }
 
@@ -183,11 +178,11 @@ void BounceReceiver::resize(ControlSection& section, uint32_t capacity) {
   for (const Member& member : members_.all) {
     if (member.rnr != RnrBehaviour::fatal || capacity <= member.queue_size) continue;
     log(LogLevel::error, "%s: at full depth an SRQ cannot outgrow its queue pairs' %u entries",
-        host_.device.name(), member.queue_size);
+        ctx_.device.name(), member.queue_size);
     fail(EINVAL);
   }
   entries_.resize(capacity);
-  gate_.fast_post_sizes = 0;
+  polling_.fast_post_sizes = 0;
   staging_.replan(section);
   request_background_work();
 }
@@ -198,7 +193,7 @@ void BounceReceiver::set_limit(uint32_t limit) {
 }
 
 bool BounceReceiver::is_unreachable(const Receive& entry) const {
-  return entries_.is_shared() && host_.regions.unreachable(entry.sges(), entry.sge_count);
+  return entries_.is_shared() && ctx_.regions.unreachable(entry.sges(), entry.sge_count);
 }
 
 bool BounceReceiver::is_ready_for(const Receive& entry) const {
@@ -230,12 +225,12 @@ void BounceReceiver::prepare_for(ControlSection& section, const Receive& entry) 
 
 // Chooses how messages reach entries that the CPU cannot write, or throws EINVAL.
 void BounceReceiver::plan_for_unreachable(ControlSection& section, uint32_t members) {
-  const Emulation setting = host_.options.srq_lend;
+  const Emulation setting = ctx_.options.srq_lend;
   const uint32_t length = longest_unreachable_.value_or(0);
   if (setting == Emulation::automatic && members == 0) return;
   if (setting == Emulation::automatic && !lender_.lends_all()) {
     const bool affordable = members > 1 || length <= staging_.budget() / kLongEntryShare;
-    if (copies_by_loopback_ || (affordable && copier_.connect(section, lanes_.front().cq.get()))) {
+    if (copies_by_loopback_ || (affordable && copier_.connect(section, cqs_.front().cq.get()))) {
       staging_.lengthen(section, length);
       copies_by_loopback_ = true;
       return;
@@ -245,7 +240,7 @@ void BounceReceiver::plan_for_unreachable(ControlSection& section, uint32_t memb
     log(LogLevel::error,
         "%s: the CPU cannot write this SRQ's buffers, so they must be lent to its queue pairs, "
         "where an idle one can keep them from the others; set srq_lend = always to allow that",
-        host_.device.name());
+        ctx_.device.name());
     fail(EINVAL);
   }
   if (lender_.lends_all()) return;
@@ -255,7 +250,7 @@ void BounceReceiver::plan_for_unreachable(ControlSection& section, uint32_t memb
 
 void BounceReceiver::connect_copier(ControlSection& section) {
   if (!copier_.awaits_connection()) return;
-  copier_.connect(section, lanes_.front().cq.get());
+  copier_.connect(section, cqs_.front().cq.get());
   use_new_entries();
 }
 
@@ -263,25 +258,25 @@ Time BounceReceiver::background_due() const {
   return copier_.awaits_connection() ? Time() : std::min(monitor_.due(), staging_.due());
 }
 
-Time BounceReceiver::housekeep_unlocked(Time now) {
+Time BounceReceiver::housekeep(Time now) {
   {
-    const Guard guard(gate_.lock);
+    const Guard guard(polling_.lock);
     background_requested_ = false;
     if (const Time due = background_due(); due > now) return due;
   }
   // Other engines share this thread, and the holder may be pinning for a long time.
-  if (!gate_.control.try_lock()) return now + kControlLockRetry;
-  ControlSection section(gate_, std::adopt_lock);
+  if (!polling_.control.try_lock()) return now + kControlLockRetry;
+  ControlSection section(polling_, std::adopt_lock);
   if (monitor_.due() <= now) monitor_.check(section, now);
   connect_copier(section);
   if (staging_.due() <= now) staging_.work(section, now);
   return background_due();
 }
 
-Owned<ibv_qp> BounceReceiver::spend_arming(ibv_cq* lane) try {
-  return flush_a_receive(host_.device, pd_, lane, reinterpret_cast<uintptr_t>(&own_slot_));
+Owned<ibv_qp> BounceReceiver::spend_arming(ibv_cq* internal) try {
+  return flush_a_receive(ctx_.device, pd_, internal, reinterpret_cast<uintptr_t>(&own_slot_));
 } catch (const std::exception& error) {
-  log(LogLevel::info, "%s: the next completion event may be unsolicited: %s", host_.device.name(),
+  log(LogLevel::info, "%s: the next completion event may be unsolicited: %s", ctx_.device.name(),
       error.what());
   return {};
 }

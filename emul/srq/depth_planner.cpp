@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "emul/log.h"
+#include "common/log.h"
 
 namespace verbshim {
 namespace {
@@ -34,8 +34,8 @@ uint32_t DepthPlanner::wanted(const Member& member) const {
 }
 
 bool DepthPlanner::is_affected_by(uint32_t depth) const {
-  const bool exact = members_.count() == 1 || lender_.is_active() ||
-                     always_full_depth(host_.device, host_.options);
+  const bool exact =
+      members_.count() == 1 || lender_.is_active() || always_full_depth(ctx_.device, ctx_.options);
   return exact || rounded(depth) != rounded(demand_.current().depth);
 }
 
@@ -70,7 +70,7 @@ void DepthPlanner::grant(Member& member) {
   const uint64_t size = member.pool->buffer_size();
   uint32_t depth = policy_for(member).first_depth(member.rnr, most, size);
   if (member.rnr == RnrBehaviour::gives_up) {
-    const uint64_t limit = host_.options.srq_full_budget;
+    const uint64_t limit = ctx_.options.srq_full_budget;
     const uint64_t left = limit - std::min(limit, granted_bytes_ - member.granted_bytes);
     depth = static_cast<uint32_t>(std::clamp<uint64_t>(left / size, 1, depth));
   }
@@ -84,7 +84,7 @@ void DepthPlanner::warn_of_short_depth(const Member& member) {
       "%s: queue pair %u has few retries, and there is memory for only %u of its SRQ's %u "
       "receives, so a longer burst may fail it; use rnr_retry 7 and retry_cnt 1 or more, or raise "
       "ulimit -l, srq_budget and srq_full_budget",
-      host_.device.name(), member.number, member.depth, demand_.current().depth);
+      ctx_.device.name(), member.number, member.depth, demand_.current().depth);
 }
 
 bool DepthPlanner::grant_all() {

@@ -10,9 +10,9 @@ namespace verbshim {
 // bursts, and moves depth to where the traffic is. The receive queue's lock guards it.
 class DepthPlanner {
  public:
-  DepthPlanner(const Host& host, const RecvWqeQueue& entries, const EntryDemand& demand,
+  DepthPlanner(const DeviceContext& ctx, const RecvWqeQueue& entries, const EntryDemand& demand,
                const Lender& lender, MemberTable& members)
-      : host_(host), entries_(entries), demand_(demand), lender_(lender), members_(members) {}
+      : ctx_(ctx), entries_(entries), demand_(demand), lender_(lender), members_(members) {}
 
   [[nodiscard]] const StagingLimits& limits() const { return limits_; }
   void set_limits(const StagingLimits& limits) { limits_ = limits; }
@@ -47,7 +47,7 @@ class DepthPlanner {
   void deepen(Member& member);
   void warn_of_short_depth(const Member& member);
 
-  const Host& host_;
+  const DeviceContext& ctx_;
   const RecvWqeQueue& entries_;
   const EntryDemand& demand_;
   const Lender& lender_;

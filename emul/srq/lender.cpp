@@ -4,14 +4,15 @@
 
 namespace verbshim {
 
-Lender::Lender(const Host& host, ibv_pd* pd, RecvWqeQueue& entries, const MemberTable& members)
-    : regions_(host.regions),
+Lender::Lender(const DeviceContext& ctx, ibv_pd* pd, RecvWqeQueue& entries,
+               const MemberTable& members)
+    : regions_(ctx.regions),
       entries_(entries),
       members_(members),
       pd_handle_(pd->handle),
-      max_sge_(std::clamp<uint32_t>(host.device.limits().max_sge, 1, entries.max_sge())),
-      min_length_(host.options.srq_lend == Emulation::always && entries.is_shared()
-                      ? host.options.srq_lend_min
+      max_sge_(std::clamp<uint32_t>(ctx.device.limits().max_sge, 1, entries.max_sge())),
+      min_length_(ctx.options.srq_lend == Emulation::always && entries.is_shared()
+                      ? ctx.options.srq_lend_min
                       : UINT64_MAX) {}
 
 void Lender::start(bool all) {

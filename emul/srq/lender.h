@@ -10,7 +10,7 @@ namespace verbshim {
 // them while they are. The receive queue's lock guards it.
 class Lender {
  public:
-  Lender(const Host& host, ibv_pd* pd, RecvWqeQueue& entries, const MemberTable& members);
+  Lender(const DeviceContext& ctx, ibv_pd* pd, RecvWqeQueue& entries, const MemberTable& members);
 
   // The most SGEs in an entry that is lent.
   [[nodiscard]] uint32_t max_sge() const { return max_sge_; }

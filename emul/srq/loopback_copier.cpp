@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "emul/log.h"
+#include "common/log.h"
 #include "emul/srq/srq_limits.h"
 
 namespace verbshim {
@@ -29,7 +29,7 @@ bool LoopbackCopier::connect(ControlSection& section, ibv_cq* cq) try {
   if (is_connected()) return true;
   disconnect(section);
   loopback_ =
-      section.unlocked([&] { return std::make_unique<Loopback>(host_.device, pd_, cq, cq); });
+      section.unlocked([&] { return std::make_unique<Loopback>(ctx_.device, pd_, cq, cq); });
   advance();
   return true;
 } catch (const std::exception& error) {
@@ -37,7 +37,7 @@ bool LoopbackCopier::connect(ControlSection& section, ibv_cq* cq) try {
       "%s: the CPU cannot write an SRQ's buffers, and the device does not connect to itself to "
       "copy "
       "into them: %s",
-      host_.device.name(), error.what());
+      ctx_.device.name(), error.what());
   if (is_busy()) copy_.result = IBV_WC_LOC_PROT_ERR;
   return false;
 }
@@ -62,7 +62,7 @@ void LoopbackCopier::advance() {
   ibv_sge to = sge_at(copy_.target.sges.data(), copy_.done);
   from.length = to.length = std::min({from.length, to.length, copy_.end - copy_.done});
   // The device would find this too, at the cost of the connection.
-  if (!host_.regions.admits(to, to.length, pd_->handle, true)) {
+  if (!ctx_.regions.admits(to, to.length, pd_->handle, true)) {
     copy_.result = IBV_WC_LOC_PROT_ERR;
     return;
   }
@@ -76,8 +76,8 @@ void LoopbackCopier::advance() {
   send.send_flags = IBV_SEND_SIGNALED | IBV_SEND_SOLICITED;
   ibv_recv_wr* bad_receive = nullptr;
   ibv_send_wr* bad_send = nullptr;
-  broken_ = host_.device.ops.post_recv(loopback_->receiver(), &receive, &bad_receive) != 0 ||
-            host_.device.ops.post_send(loopback_->sender(), &send, &bad_send) != 0;
+  broken_ = ctx_.device.ops.post_recv(loopback_->receiver(), &receive, &bad_receive) != 0 ||
+            ctx_.device.ops.post_send(loopback_->sender(), &send, &bad_send) != 0;
   if (broken_) {
     copy_.result = IBV_WC_LOC_PROT_ERR;
     return;

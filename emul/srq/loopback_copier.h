@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "emul/host.h"
-#include "emul/loopback.h"
+#include "emul/context/device_context.h"
+#include "emul/device/loopback.h"
 #include "emul/srq/bounce_pool.h"
 
 namespace verbshim {
@@ -23,8 +23,8 @@ class LoopbackCopier {
   };
 
   // Its requests have this `wr_id`.
-  LoopbackCopier(const Host& host, ibv_pd* pd, uint64_t wr_id)
-      : host_(host), pd_(pd), wr_id_(wr_id) {}
+  LoopbackCopier(const DeviceContext& ctx, ibv_pd* pd, uint64_t wr_id)
+      : ctx_(ctx), pd_(pd), wr_id_(wr_id) {}
 
   [[nodiscard]] bool is_busy() const { return copy_.source != nullptr; }
   [[nodiscard]] bool is_connected() const { return loopback_ && !broken_; }
@@ -47,7 +47,7 @@ class LoopbackCopier {
   void disconnect(ControlSection& section);
   void advance();
 
-  const Host& host_;
+  const DeviceContext& ctx_;
   ibv_pd* const pd_;
   const uint64_t wr_id_;
   std::unique_ptr<Loopback> loopback_;

@@ -2,9 +2,9 @@
 
 #include <optional>
 
-#include "emul/completion_queue.h"
-#include "emul/list.h"
-#include "emul/reactor.h"
+#include "common/list.h"
+#include "emul/progress/completion_queue.h"
+#include "emul/progress/reactor.h"
 #include "emul/srq/bounce_pool.h"
 #include "emul/srq/staging_budget.h"
 

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "emul/queue_pair.h"
+#include "emul/qp/queue_pair.h"
 #include "emul/srq/rnr_override.h"
 #include "emul/srq/shared_queue.h"
 #include "emul/srq/staged_qp.h"
@@ -25,7 +25,7 @@ class MemberQp final : public QueuePair {
   void note_fatal() override { staged_.note_fatal(); }
 
  private:
-  SharedQueue::Use srq_;
+  Users::Use srq_;
   CqUse sends_;  // A failed send is how a member with nothing staged is seen to fail.
   StagedQp staged_;
   std::optional<RnrOverride> rnr_;

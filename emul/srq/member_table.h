@@ -9,7 +9,7 @@ namespace verbshim {
 // The members of one receive queue. The queue's lock guards it.
 class MemberTable {
  public:
-  explicit MemberTable(Gate& gate) : gate_(gate) {}
+  explicit MemberTable(PollContext& polling) : polling_(polling) {}
 
   List<Member, Joined> all;
   List<Member, NeedsRefill> needs_refill;      // They are short of receives until the next post.
@@ -25,7 +25,7 @@ class MemberTable {
     ++count_;
     if (member.lossy()) ++lossy_count_;
     wqes_ += member.queue_size;
-    gate_.fast_post_sizes = 0;
+    polling_.fast_post_sizes = 0;
   }
 
   void set_qp(Member& member, ibv_qp* qp) {
@@ -52,7 +52,7 @@ class MemberTable {
 
   void mark_for_refill(Member& member) {
     needs_refill.push_back(member);
-    gate_.fast_post_sizes = 0;
+    polling_.fast_post_sizes = 0;
   }
 
   // Each member's next message takes the slow path, which decides anew.
@@ -61,7 +61,7 @@ class MemberTable {
   }
 
  private:
-  Gate& gate_;
+  PollContext& polling_;
   uint32_t count_ = 0;
   uint32_t lossy_count_ = 0;
   uint64_t wqes_ = 0;

@@ -6,16 +6,16 @@
 namespace verbshim {
 
 ReceiveQueue::Outcome ReceiveQueue::refuse(const Arrival& arrival, ibv_wc_status status,
-                                           Harvest& harvest) {
+                                           PollOutput& output) {
   const ibv_wc failure = failed_completion(entries().front().wr_id, status, arrival.wc.qp_num);
   entries().consume();
-  arrival.cq.emit(harvest, failure, Solicited::yes);
+  arrival.cq.emit(output, failure, Solicited::yes);
   return status == IBV_WC_LOC_LEN_ERR ? Outcome::too_long : Outcome::bad_memory;
 }
 
 void ReceiveQueue::await_post(Engine& caller) {
-  waiter_ = &caller.gate();
-  gate().fast_post_sizes = 0;
+  waiter_ = &caller.polling();
+  polling().fast_post_sizes = 0;
 }
 
 ReceiveQueue::Outcome ReceiveQueue::wait_for_entry(Engine& caller) {
@@ -26,8 +26,8 @@ ReceiveQueue::Outcome ReceiveQueue::wait_for_entry(Engine& caller) {
 
 ReceiveQueue::Outcome ReceiveQueue::deliver(const Arrival& arrival,
                                             std::span<const std::byte> payload, Engine& caller,
-                                            Harvest& harvest, uint32_t& left) {
-  const Guard guard(gate().lock);
+                                            PollOutput& output, uint32_t& left) {
+  const Guard guard(polling().lock);
   if (entries().empty()) [[unlikely]] {
     return wait_for_entry(caller);
   }
@@ -35,34 +35,34 @@ ReceiveQueue::Outcome ReceiveQueue::deliver(const Arrival& arrival,
   const uint32_t offset = arrival.grh != nullptr ? kGrhBytes : 0;
   const auto length = static_cast<uint32_t>(offset + payload.size());
   std::byte* to = entry.sge_count == 1 && length <= entry.length
-                      ? host().regions.locate<true>(entry.sges()[0], length, receiver_.pd_handle())
+                      ? ctx().regions.locate<true>(entry.sges()[0], length, receiver_.pd_handle())
                       : nullptr;
   if (to != nullptr) [[likely]] {
     if (offset != 0) memcpy(to, arrival.grh, kGrhBytes);
     memcpy(to + offset, payload.data(), payload.size());
   } else if (length != 0) {
-    if (host().regions.unreachable(entry.sges(), entry.sge_count)) return Outcome::out_of_reach;
+    if (ctx().regions.unreachable(entry.sges(), entry.sge_count)) return Outcome::out_of_reach;
     ibv_wc_status status =
-        scatter_list(host().regions, receiver_.pd_handle(), entry, offset, payload);
+        scatter_list(ctx().regions, receiver_.pd_handle(), entry, offset, payload);
     if (status == IBV_WC_SUCCESS) {
-      status = scatter_list(host().regions, receiver_.pd_handle(), entry, 0, {arrival.grh, offset});
+      status = scatter_list(ctx().regions, receiver_.pd_handle(), entry, 0, {arrival.grh, offset});
     }
-    if (status != IBV_WC_SUCCESS) return refuse(arrival, status, harvest);
+    if (status != IBV_WC_SUCCESS) return refuse(arrival, status, output);
   }
   arrival.wc.wr_id = entry.wr_id;
   entries().consume();
   left = entries().size();
-  arrival.cq.emit(harvest, arrival.wc, arrival.solicited);
+  arrival.cq.emit(output, arrival.wc, arrival.solicited);
   return Outcome::done;
 }
 
 ReceiveQueue::Outcome ReceiveQueue::borrow(const Arrival& arrival, uint32_t length, Engine& caller,
-                                           Harvest& harvest, Loan& original, Loan& target) {
-  const Guard guard(gate().lock);
+                                           PollOutput& output, Loan& original, Loan& target) {
+  const Guard guard(polling().lock);
   if (entries().empty()) return wait_for_entry(caller);
   const Receive& entry = entries().front();
   const uint32_t header = arrival.grh != nullptr ? kGrhBytes : 0;
-  if (uint64_t{header} + length > entry.length) return refuse(arrival, IBV_WC_LOC_LEN_ERR, harvest);
+  if (uint64_t{header} + length > entry.length) return refuse(arrival, IBV_WC_LOC_LEN_ERR, output);
 
   target.receive = {.wr_id = entry.wr_id, .sge_count = 0, .length = length};
   uint32_t skip = header;
@@ -72,38 +72,38 @@ ReceiveQueue::Outcome ReceiveQueue::borrow(const Arrival& arrival, uint32_t leng
       continue;
     }
     const ibv_sge part{sge->addr + skip, std::min(sge->length - skip, length), sge->lkey};
-    if (!host().regions.admits(part, part.length, receiver_.pd_handle(), true)) {
-      return refuse(arrival, IBV_WC_LOC_PROT_ERR, harvest);
+    if (!ctx().regions.admits(part, part.length, receiver_.pd_handle(), true)) {
+      return refuse(arrival, IBV_WC_LOC_PROT_ERR, output);
     }
     target.sges[target.receive.sge_count++] = part;
     length -= part.length;
     skip = 0;
   }
-  if (scatter_list(host().regions, receiver_.pd_handle(), entry, 0, {arrival.grh, header}) !=
+  if (scatter_list(ctx().regions, receiver_.pd_handle(), entry, 0, {arrival.grh, header}) !=
           IBV_WC_SUCCESS &&
-      !host().regions.unreachable(entry.sges(), entry.sge_count)) {
-    return refuse(arrival, IBV_WC_LOC_PROT_ERR, harvest);
+      !ctx().regions.unreachable(entry.sges(), entry.sge_count)) {
+    return refuse(arrival, IBV_WC_LOC_PROT_ERR, output);
   }
   entries().lend(original);
-  gate().fast_post_sizes = 0;
+  polling().fast_post_sizes = 0;
   return Outcome::done;
 }
 
-uint32_t ReceiveQueue::settle(const Arrival& arrival, Harvest& harvest) {
-  const Guard guard(gate().lock);
+uint32_t ReceiveQueue::settle(const Arrival& arrival, PollOutput& output) {
+  const Guard guard(polling().lock);
   entries().settle();
-  arrival.cq.emit(harvest, arrival.wc, arrival.solicited);
+  arrival.cq.emit(output, arrival.wc, arrival.solicited);
   return entries().size();
 }
 
 void ReceiveQueue::give_back(const Loan& original) {
-  const Guard guard(gate().lock);
+  const Guard guard(polling().lock);
   entries().give_back(original);
   receiver_.use_new_entries();
 }
 
 uint32_t ReceiveQueue::available(Engine& caller) {
-  const Guard guard(gate().lock);
+  const Guard guard(polling().lock);
   if (entries().empty()) await_post(caller);
   return entries().size();
 }

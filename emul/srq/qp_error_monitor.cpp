@@ -35,7 +35,7 @@ void QpErrorMonitor::fail(Member& member) {
   }
   if (member.state == Member::State::receiving) {
     member.state = Member::State::failed;
-    if (member.proxy != nullptr) host_.events->raise(IBV_EVENT_QP_LAST_WQE_REACHED, member.proxy);
+    if (member.proxy != nullptr) ctx_.events->raise(IBV_EVENT_QP_LAST_WQE_REACHED, member.proxy);
   }
   listener_.member_failed(member);
 }
@@ -56,7 +56,7 @@ void QpErrorMonitor::finish_rejection(ControlSection& section, Member& member) {
 }
 
 void QpErrorMonitor::note_error(Member& member) {
-  listener_.drain();
+  listener_.drain_completions();
   if (member.state == Member::State::idle) member.state = Member::State::receiving;
   if (member.posted == 0 || member.state == Member::State::failed) return fail(member);
   // Its first flushed receive follows its last good one, and says the same.
@@ -77,11 +77,11 @@ void QpErrorMonitor::suspect(Member& member) {
 
 void QpErrorMonitor::check(ControlSection& section, Time now) {
   // The lock is let go on the way, and the list may change meanwhile.
-  for (Member& member : scheduled_) {
-    if (member.due > now) continue;
+  scheduled_.for_each([&](Member& member) {
+    if (member.due > now) return;
     List<Member, Monitored>::remove(member);
     overdue_.push_back(member);
-  }
+  });
   while (!overdue_.empty()) examine(section, overdue_.pop_front());
   next_ = kNever;
   for (const Member& member : scheduled_) next_ = std::min(next_, member.due);
@@ -89,7 +89,7 @@ void QpErrorMonitor::check(ControlSection& section, Time now) {
 
 void QpErrorMonitor::examine(ControlSection& section, Member& member) {
   const bool was_rejecting = member.failure.has_value();
-  listener_.drain();
+  listener_.drain_completions();
   if (member.state != Member::State::receiving || was_rejecting != member.failure.has_value()) {
     return;
   }
@@ -109,13 +109,13 @@ void QpErrorMonitor::examine(ControlSection& section, Member& member) {
 }
 
 void QpErrorMonitor::move_to_error(ControlSection& section, const Member& member) const {
-  section.unlocked([&] { return host_.device.move_to(member.qp, IBV_QPS_ERR); });
+  section.unlocked([&] { return ctx_.device.move_to(member.qp, IBV_QPS_ERR); });
 }
 
 bool QpErrorMonitor::seems_alive(ControlSection& section, const Member& member) const {
   ibv_qp_attr attr{};
   ibv_qp_init_attr init{};
-  const auto query = [&] { return host_.device.query(member.qp, attr, IBV_QP_STATE, init); };
+  const auto query = [&] { return ctx_.device.query(member.qp, attr, IBV_QP_STATE, init); };
   if (section.unlocked(query) != 0 || attr.qp_state == IBV_QPS_RESET) {
     // The device does not tell, though mana's provider keeps this field true.
     if (std::atomic_ref(member.qp->state).load(std::memory_order_relaxed) == IBV_QPS_ERR)

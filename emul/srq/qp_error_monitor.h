@@ -12,7 +12,7 @@ class QpErrorMonitor {
   class Listener {
    public:
     // Handles every completion that the device has made.
-    virtual void drain() = 0;
+    virtual void drain_completions() = 0;
     virtual void member_failed(Member& member) = 0;
     // due() has become earlier.
     virtual void check_scheduled() = 0;
@@ -21,7 +21,7 @@ class QpErrorMonitor {
     ~Listener() = default;
   };
 
-  QpErrorMonitor(Host& host, Listener& listener) : host_(host), listener_(listener) {}
+  QpErrorMonitor(DeviceContext& ctx, Listener& listener) : ctx_(ctx), listener_(listener) {}
 
   // The member takes no more messages: its receives are being flushed, or it has none.
   void fail(Member& member);
@@ -48,7 +48,7 @@ class QpErrorMonitor {
   void move_to_error(ControlSection& section, const Member& member) const;
   [[nodiscard]] bool seems_alive(ControlSection& section, const Member& member) const;
 
-  Host& host_;
+  DeviceContext& ctx_;
   Listener& listener_;
   List<Member, Monitored> scheduled_;
   List<Member, Monitored> overdue_;

@@ -6,26 +6,26 @@
 namespace verbshim {
 
 [[gnu::noinline]] int ReceiveQueue::post_contended(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
-  gate().lock.lock();
+  polling().lock.lock();
   return finish_post(wr, bad_wr);
 }
 
-// Called with the gate locked, and unlocks it.
+// Called with the poll context locked, and unlocks it.
 [[gnu::noinline]] int ReceiveQueue::finish_post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
-  Gate& gate = this->gate();
-  for (; wr != nullptr && is_fast(*wr, gate); wr = wr->next) entries().add_single(*wr);
-  for (; wr != nullptr && has_fast_size(gate) &&
+  PollContext& polling = this->polling();
+  for (; wr != nullptr && is_fast(*wr, polling); wr = wr->next) entries().add_single(*wr);
+  for (; wr != nullptr && has_fast_size(polling) &&
          static_cast<uint32_t>(wr->num_sge) <= entries().max_sge() &&
          entries().prepare(*wr).length < fast_length_;
        wr = wr->next) {
     entries().commit();
   }
-  return wr == nullptr ? gate.lock.unlock_returning(0) : post_slowly(wr, bad_wr);
+  return wr == nullptr ? polling.lock.unlock_returning(0) : post_slowly(wr, bad_wr);
 }
 
 // The same, for a chain whose first request needs more than a place in the queue.
 [[gnu::noinline]] int ReceiveQueue::post_slowly(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
-  std::unique_lock guard(gate().lock, std::adopt_lock);
+  std::unique_lock guard(polling().lock, std::adopt_lock);
   int error = 0;
   try {
     while (wr != nullptr && (error = admit(*wr)) == 0) wr = wr->next;
@@ -42,7 +42,7 @@ namespace verbshim {
   if (waiter_ == nullptr) return error;
 
   // The pool's lock comes before this one.
-  Gate& waiter = *std::exchange(waiter_, nullptr);
+  PollContext& waiter = *std::exchange(waiter_, nullptr);
   guard.unlock();
   const Guard pool_guard(waiter.lock);
   if (waiter.engine != nullptr) waiter.engine->receives_posted();
@@ -70,8 +70,8 @@ inline int ReceiveQueue::admit(const ibv_recv_wr& wr) {
 [[gnu::noinline]] int ReceiveQueue::admit_after_preparing(const ibv_recv_wr& wr) {
   receiver_.use_new_entries();
   // The control lock comes before this one.
-  const Unlocked unlocked(gate().lock);
-  ControlSection section(gate());
+  const Unlocked unlocked(polling().lock);
+  ControlSection section(polling());
   // Other threads may post, and overwrite a prepared entry, whenever the lock is let go.
   while (!entries().full()) {
     const Receive& entry = entries().prepare(wr);
@@ -90,17 +90,17 @@ inline int ReceiveQueue::admit(const ibv_recv_wr& wr) {
 
 void ReceiveQueue::open_fast_path() {
   const BounceReceiver::FastPosts fast = receiver_.fast_posts();
-  gate().fast_post_sizes = fast.depth - std::min(fast.depth, entries().loaned() + 1);
+  polling().fast_post_sizes = fast.depth - std::min(fast.depth, entries().loaned() + 1);
   fast_length_ = static_cast<uint32_t>(std::min<uint64_t>(fast.below_length, UINT32_MAX));
 }
 
 void ReceiveQueue::modify(const ibv_srq_attr& attr, int mask) {
-  ControlSection section(gate());
+  ControlSection section(polling());
   receiver_.progress();
   if ((mask & ~(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT)) != 0) fail(EINVAL);
   if ((mask & IBV_SRQ_LIMIT) != 0 && attr.srq_limit > entries().capacity()) fail(EINVAL);
   if ((mask & IBV_SRQ_MAX_WR) != 0) {
-    if (attr.max_wr == 0 || attr.max_wr > max_srq_entries(host().device, host().options) ||
+    if (attr.max_wr == 0 || attr.max_wr > max_srq_entries(ctx().device, ctx().options) ||
         attr.max_wr < entries().limit() || attr.max_wr < entries().outstanding()) {
       fail(EINVAL);
     }
@@ -110,7 +110,7 @@ void ReceiveQueue::modify(const ibv_srq_attr& attr, int mask) {
 }
 
 ibv_srq_attr ReceiveQueue::query() {
-  const Guard guard(gate().lock);
+  const Guard guard(polling().lock);
   receiver_.progress();
   return {.max_wr = entries().capacity(),
           .max_sge = entries().max_sge(),
@@ -118,7 +118,7 @@ ibv_srq_attr ReceiveQueue::query() {
 }
 
 void ReceiveQueue::flush(CompletionQueue* cq, uint32_t qp_num) {
-  const Guard guard(gate().lock);
+  const Guard guard(polling().lock);
   for (; !entries().empty(); entries().pop_front()) {
     if (cq != nullptr) {
       cq->push(failed_completion(entries().front().wr_id, IBV_WC_WR_FLUSH_ERR, qp_num),

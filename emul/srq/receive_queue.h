@@ -5,16 +5,16 @@
 namespace verbshim {
 
 // An SRQ, an XRC SRQ or an RD queue pair's own queue, as the program and the pool see it. Its
-// receiver's gate has the lock that guards everything, and each public call takes it.
+// receiver's poll context has the lock that guards everything, and each public call takes it.
 class ReceiveQueue {
  public:
   class Run;
 
   // `srq` is the element of the limit event; null for a queue pair's own queue.
-  ReceiveQueue(Host& host, ibv_pd* pd, uint32_t max_wr, uint32_t max_sge, ibv_srq* srq)
-      : receiver_(host, pd, max_wr, max_sge, srq) {}
+  ReceiveQueue(DeviceContext& ctx, ibv_pd* pd, uint32_t max_wr, uint32_t max_sge, ibv_srq* srq)
+      : receiver_(ctx, pd, max_wr, max_sge, srq) {}
 
-  [[nodiscard]] Host& host() const { return receiver_.host(); }
+  [[nodiscard]] DeviceContext& ctx() const { return receiver_.ctx(); }
   [[nodiscard]] ibv_pd* pd() const { return receiver_.pd(); }
   BounceReceiver& receiver() { return receiver_; }
 
@@ -37,27 +37,27 @@ class ReceiveQueue {
   };
   // Sets `left` to the number of entries that remain.
   Outcome deliver(const Arrival& arrival, std::span<const std::byte> payload, Engine& caller,
-                  Harvest& harvest, uint32_t& left);
+                  PollOutput& output, uint32_t& left);
   // Takes the oldest entry for a message that the device will write. The loan's SGEs cover just
   // the payload; the entry itself is kept in `original` for give_back().
-  Outcome borrow(const Arrival& arrival, uint32_t length, Engine& caller, Harvest& harvest,
+  Outcome borrow(const Arrival& arrival, uint32_t length, Engine& caller, PollOutput& output,
                  Loan& original, Loan& target);
   // Completes a loan, and returns the number of entries that remain.
-  uint32_t settle(const Arrival& arrival, Harvest& harvest);
+  uint32_t settle(const Arrival& arrival, PollOutput& output);
   void give_back(const Loan& original);
   uint32_t available(Engine& caller);
 
  private:
-  [[nodiscard]] Gate& gate() const { return receiver_.gate(); }
+  [[nodiscard]] PollContext& polling() const { return receiver_.polling(); }
   RecvWqeQueue& entries() { return receiver_.entries(); }
 
   // One compare rules out an empty queue, a full one, one deeper than before, and anything that
   // waits for a post.
-  [[nodiscard]] bool has_fast_size(const Gate& gate) const {
-    return receiver_.entries().size() - 1 < gate.fast_post_sizes;
+  [[nodiscard]] bool has_fast_size(const PollContext& polling) const {
+    return receiver_.entries().size() - 1 < polling.fast_post_sizes;
   }
-  [[nodiscard]] bool is_fast(const ibv_recv_wr& wr, const Gate& gate) const {
-    return has_fast_size(gate) && wr.num_sge == 1 && wr.sg_list->length < fast_length_;
+  [[nodiscard]] bool is_fast(const ibv_recv_wr& wr, const PollContext& polling) const {
+    return has_fast_size(polling) && wr.num_sge == 1 && wr.sg_list->length < fast_length_;
   }
   int post_contended(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
   int finish_post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
@@ -68,24 +68,24 @@ class ReceiveQueue {
 
   void await_post(Engine& caller);
   Outcome wait_for_entry(Engine& caller);
-  Outcome refuse(const Arrival& arrival, ibv_wc_status status, Harvest& harvest);
+  Outcome refuse(const Arrival& arrival, ibv_wc_status status, PollOutput& output);
 
   BounceReceiver receiver_;
-  uint32_t fast_length_ = 0;  // Only a shorter entry takes the fast path.
-  Gate* waiter_ = nullptr;    // The pool, if it waits for a post.
+  uint32_t fast_length_ = 0;       // Only a shorter entry takes the fast path.
+  PollContext* waiter_ = nullptr;  // The pool, if it waits for a post.
 };
 
 // Calls nothing but at its end, so that it needs no stack frame.
 inline int ReceiveQueue::post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
-  Gate& gate = this->gate();
-  if (!gate.lock.try_lock()) [[unlikely]] {
+  PollContext& polling = this->polling();
+  if (!polling.lock.try_lock()) [[unlikely]] {
     return post_contended(wr, bad_wr);
   }
-  if (wr == nullptr || wr->next != nullptr || !is_fast(*wr, gate)) [[unlikely]] {
+  if (wr == nullptr || wr->next != nullptr || !is_fast(*wr, polling)) [[unlikely]] {
     return finish_post(wr, bad_wr);
   }
   entries().add_single(*wr);
-  return gate.lock.unlock_returning(0);
+  return polling.lock.unlock_returning(0);
 }
 
 }  // namespace verbshim

@@ -9,7 +9,7 @@ namespace verbshim {
 // ReceiveQueue::deliver().
 class ReceiveQueue::Run {
  public:
-  explicit Run(ReceiveQueue& queue) : queue_(queue), guard_(queue.gate().lock) {}
+  explicit Run(ReceiveQueue& queue) : queue_(queue), guard_(queue.polling().lock) {}
 
   [[nodiscard]] uint32_t left() const { return queue_.entries().size(); }
 
@@ -20,15 +20,15 @@ class ReceiveQueue::Run {
     const Receive& entry = entries.front();
     const ibv_sge& sge = entry.sges()[0];
     if (length > sge.length) return false;
-    Window& window = queue_.gate().window;
-    if (window.key != sge.lkey) [[unlikely]] {
-      window = queue_.host().regions.window(sge.lkey, queue_.receiver_.pd_handle());
-      if (window.key != sge.lkey) return false;
+    MrCacheEntry& mr_cache = queue_.polling().mr_cache;
+    if (mr_cache.key != sge.lkey) [[unlikely]] {
+      mr_cache = queue_.ctx().regions.cache_entry(sge.lkey, queue_.receiver_.pd_handle());
+      if (mr_cache.key != sge.lkey) return false;
     }
-    if (!window.covers(sge.addr, length)) return false;
+    if (!mr_cache.covers(sge.addr, length)) return false;
     wr_id = entry.wr_id;
     entries.pop_front();
-    to = window.at(sge.addr);
+    to = mr_cache.at(sge.addr);
     return true;
   }
 

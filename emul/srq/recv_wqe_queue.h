@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
-#include "emul/async_events.h"
-#include "emul/regions.h"
+#include "emul/context/async_events.h"
+#include "emul/context/regions.h"
 
 namespace verbshim {
 

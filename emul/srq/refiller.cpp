@@ -138,25 +138,25 @@ uint32_t Refiller::fast_path_above(const Member& member) const {
 
 void Refiller::refill_needy() {
   if (entries_.empty()) return;
-  for (Member& member : members_.needs_refill) refill(member);
+  members_.needs_refill.for_each([this](Member& member) { refill(member); });
 }
 
 void Refiller::refill_awaiting() {
-  for (Member& member : members_.awaits_buffers) refill(member);
+  members_.awaits_buffers.for_each([this](Member& member) { refill(member); });
 }
 
 void Refiller::mark_stale(Member& member) {
   lender_.take_all_back(member);
-  for (Slot& slot : member.slots) {
+  member.slots.for_each([&](Slot& slot) {
     if (List<Slot, Waiting>::holds(slot)) {
       release(slot);
-      continue;
+      return;
     }
     count_out(member, slot);
     slot.stale = true;
     List<Slot, Held>::remove(slot);
     member.stale.push_back(slot);
-  }
+  });
   member.posted = 0;
   member.update_order();
   refill(member);

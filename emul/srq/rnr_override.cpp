@@ -3,7 +3,7 @@
 #include <set>
 #include <system_error>
 
-#include "emul/lock.h"
+#include "common/lock.h"
 
 namespace verbshim {
 namespace {

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <functional>
 
+#include "common/scope.h"
 #include "emul/srq/depth_policy.h"
 
 namespace verbshim {
@@ -14,14 +15,12 @@ namespace verbshim {
 //
 // Through rdma_cm each end chooses the other's retry count. By hand only the timer is ours, and the
 // peer is taken to have the same rnr_retry as this end.
-class RnrOverride {
+class RnrOverride : NonCopyable {
  public:
   static constexpr uint8_t kRetryForEver = 7;
 
   RnrOverride(uint64_t node_guid, uint32_t qp_num);
   ~RnrOverride();
-  RnrOverride(const RnrOverride&) = delete;
-  RnrOverride& operator=(const RnrOverride&) = delete;
 
   // Has `apply` make the program's modification, with our timer where that is safe. Returns what
   // the peer does from now on.

@@ -3,8 +3,8 @@
 namespace verbshim {
 namespace {
 
-uint32_t checked_entries(const Host& host, const ibv_srq_attr& attr) {
-  if (attr.max_wr == 0 || attr.max_wr > max_srq_entries(host.device, host.options) ||
+uint32_t checked_entries(const DeviceContext& ctx, const ibv_srq_attr& attr) {
+  if (attr.max_wr == 0 || attr.max_wr > max_srq_entries(ctx.device, ctx.options) ||
       attr.max_sge > kMaxReceiveSge) {
     fail(EINVAL);
   }
@@ -13,12 +13,12 @@ uint32_t checked_entries(const Host& host, const ibv_srq_attr& attr) {
 
 }  // namespace
 
-SharedQueue::SharedQueue(Host& host, ibv_pd* pd, ibv_srq_attr& attr, void* srq_context)
-    : queue_(host, pd, checked_entries(host, attr), std::max(attr.max_sge, 1U), srq()) {
+SharedQueue::SharedQueue(DeviceContext& ctx, ibv_pd* pd, ibv_srq_attr& attr, void* srq_context)
+    : queue_(ctx, pd, checked_entries(ctx, attr), std::max(attr.max_sge, 1U), srq()) {
   attr.max_sge = std::max(attr.max_sge, 1U);
   proxy_.owner = this;
   proxy_.queue = &queue_;
-  proxy_.srq.context = host.device.context();
+  proxy_.srq.context = ctx.device.context();
   proxy_.srq.srq_context = srq_context;
   proxy_.srq.pd = pd;
   proxy_.srq.handle = kProxyHandle;
@@ -26,6 +26,6 @@ SharedQueue::SharedQueue(Host& host, ibv_pd* pd, ibv_srq_attr& attr, void* srq_c
   pthread_cond_init(&proxy_.srq.cond, nullptr);
 }
 
-SharedQueue::~SharedQueue() { queue_.host().events->retire(proxy_.srq); }
+SharedQueue::~SharedQueue() { queue_.ctx().events->retire(proxy_.srq); }
 
 }  // namespace verbshim

@@ -2,7 +2,8 @@
 
 #include <atomic>
 
-#include "emul/queue_pair.h"
+#include "common/users.h"
+#include "emul/qp/queue_pair.h"
 #include "emul/srq/receive_queue.h"
 
 namespace verbshim {
@@ -21,36 +22,22 @@ struct SrqProxy {
 };
 
 // An emulated SRQ.
-class SharedQueue {
+class SharedQueue : NonCopyable {
  public:
   // Writes the sizes that it grants back to `attr`.
-  SharedQueue(Host& host, ibv_pd* pd, ibv_srq_attr& attr, void* srq_context);
+  SharedQueue(DeviceContext& ctx, ibv_pd* pd, ibv_srq_attr& attr, void* srq_context);
   virtual ~SharedQueue();
-  SharedQueue(const SharedQueue&) = delete;
-  SharedQueue& operator=(const SharedQueue&) = delete;
 
   ibv_srq* srq() { return &proxy_.srq; }
   ReceiveQueue& queue() { return queue_; }
-  [[nodiscard]] bool in_use() const { return users_ != 0; }
   // Zero unless this is an XRC SRQ.
   [[nodiscard]] virtual uint32_t number() const { return 0; }
 
-  // Held by each queue pair that is attached.
-  class Use {
-   public:
-    explicit Use(SharedQueue& shared) : shared_(shared) { ++shared.users_; }
-    ~Use() { --shared_.users_; }
-    Use(const Use&) = delete;
-    Use& operator=(const Use&) = delete;
-
-   private:
-    SharedQueue& shared_;
-  };
+  Users users;  // The queue pairs that are attached.
 
  private:
   SrqProxy proxy_{};
   ReceiveQueue queue_;
-  std::atomic<unsigned> users_{0};
 };
 
 }  // namespace verbshim

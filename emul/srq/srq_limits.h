@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "emul/device.h"
-#include "emul/options.h"
+#include "common/options.h"
+#include "emul/device/device.h"
 
 // What the device and the settings allow every emulated receive queue.
 namespace verbshim {

@@ -5,7 +5,7 @@ namespace verbshim {
 StagedQp::StagedQp(ReceiveQueue& queue, CompletionQueue& recv_cq, ibv_qp_init_attr_ex& attr,
                    ibv_qp& proxy, bool announces)
     : receiver_(queue.receiver()),
-      device_(queue.host().device),
+      device_(queue.ctx().device),
       proxy_(proxy),
       receives_(receiver_, recv_cq, true) {
   ibv_qp_init_attr_ex real = attr;
@@ -16,7 +16,7 @@ StagedQp::StagedQp(ReceiveQueue& queue, CompletionQueue& recv_cq, ibv_qp_init_at
   try {
     qp_ = device_.create_qp(real);
     receiver_.bind(member_, qp_.get());
-    queue.host().events->disguise(qp_.get(), &proxy);
+    queue.ctx().events->add_proxy(qp_.get(), &proxy);
   } catch (const std::exception&) {
     qp_.reset();
     receiver_.leave(member_);
@@ -33,7 +33,7 @@ StagedQp::~StagedQp() {
     qp_.reset();
     receiver_.reclaim(member_, true);
   }
-  receiver_.host().events->drop_disguise(member_.qp, &proxy_);
+  receiver_.ctx().events->remove_proxy(member_.qp, &proxy_);
   receiver_.leave(member_);
 }
 

@@ -7,15 +7,13 @@
 namespace verbshim {
 
 // A real queue pair whose receives come from a receive queue.
-class StagedQp {
+class StagedQp : NonCopyable {
  public:
   // `attr` is the program's, and gets the send capabilities that the device granted. `proxy` is
   // what the device's events will name; `announces` is whether it gets LAST_WQE_REACHED.
   StagedQp(ReceiveQueue& queue, CompletionQueue& recv_cq, ibv_qp_init_attr_ex& attr, ibv_qp& proxy,
            bool announces);
   ~StagedQp();
-  StagedQp(const StagedQp&) = delete;
-  StagedQp& operator=(const StagedQp&) = delete;
 
   [[nodiscard]] ibv_qp* get() const { return qp_.get(); }
 

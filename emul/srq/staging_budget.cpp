@@ -15,7 +15,7 @@
 #include <memory>
 #include <string>
 
-#include "emul/device.h"
+#include "emul/device/device.h"
 
 namespace verbshim {
 namespace {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "common/scope.h"
 #include "emul/srq/depth_policy.h"
 
 // The one budget that all receive queues of a process share. Everything here is thread-safe.
@@ -25,11 +26,9 @@ StagingLimits staging_limits(const MemoryFacts& facts, std::optional<uint64_t> s
 
 // One owner's part of the process's totals, which it gives up when it is destroyed. Its owner's
 // lock guards it.
-class StagingClaim {
+class StagingClaim : NonCopyable {
  public:
   StagingClaim() = default;
-  StagingClaim(const StagingClaim&) = delete;
-  StagingClaim& operator=(const StagingClaim&) = delete;
   ~StagingClaim() { set({}); }
 
   void set(const StagingClaims& claims);

@@ -4,12 +4,10 @@
 #include <bit>
 #include <cinttypes>
 
-#include "emul/log.h"
+#include "common/log.h"
 
 namespace verbshim {
 namespace {
-
-using namespace std::chrono_literals;
 
 // A verb pins this much for senders that can wait, and leaves the rest to the background thread.
 constexpr uint64_t kBytesPerCall = 4 << 20;
@@ -29,49 +27,37 @@ constexpr auto kMaxObservationTime = 30min;
 constexpr auto kTrimDelay = 1s;
 constexpr auto kRetryInterval = 1s;
 
-// Sets a flag for the length of a scope.
-class ScopedFlag {
- public:
-  explicit ScopedFlag(bool& flag) : flag_(flag) { flag = true; }
-  ~ScopedFlag() { flag_ = false; }
-  ScopedFlag(const ScopedFlag&) = delete;
-  ScopedFlag& operator=(const ScopedFlag&) = delete;
-
- private:
-  bool& flag_;
-};
-
 }  // namespace
 
-StagingController::StagingController(Host& host, Gate& gate, Counters& counters,
+StagingController::StagingController(DeviceContext& ctx, PollContext& polling, Counters& counters,
                                      const RecvWqeQueue& entries, MemberTable& members,
                                      const Lender& lender, Refiller& refiller)
-    : host_(host),
-      gate_(gate),
+    : ctx_(ctx),
+      polling_(polling),
       messages_(counters.messages_received),
       entries_(entries),
       members_(members),
       refiller_(refiller),
-      planner_(host, entries, demand_, lender, members),
-      allocator_(host.device, counters.pinned_bytes),
+      planner_(ctx, entries, demand_, lender, members),
+      allocator_(ctx.device, counters.pinned_bytes),
       observation_time_(kReviewInterval) {}
 
 void StagingController::measure_limits(ControlSection& section) {
   if (Clock::now() < measured_at_ + kLimitsLifetime) return;
   planner_.set_limits(
-      staging_limits(section.unlocked(MemoryFacts::measure), host_.options.srq_budget));
+      staging_limits(section.unlocked(MemoryFacts::measure), ctx_.options.srq_budget));
   measured_at_ = Clock::now();
 }
 
 void StagingController::check_full_budget(uint64_t members, uint64_t depth, uint64_t size) const {
-  if (!always_full_depth(host_.device, host_.options) || !entries_.is_shared() ||
-      members * depth <= host_.options.srq_full_budget / std::max<uint64_t>(size, 1)) {
+  if (!always_full_depth(ctx_.device, ctx_.options) || !entries_.is_shared() ||
+      members * depth <= ctx_.options.srq_full_budget / std::max<uint64_t>(size, 1)) {
     return;
   }
   log(LogLevel::error,
       "%s: %" PRIu64 " queue pairs, each with %" PRIu64 " staged buffers of %" PRIu64
       " bytes, exceed srq_full_budget (%" PRIu64 " bytes); raise it, or make the SRQ shallower",
-      host_.device.name(), members, depth, size, host_.options.srq_full_budget);
+      ctx_.device.name(), members, depth, size, ctx_.options.srq_full_budget);
   fail(ENOMEM);
 }
 
@@ -83,7 +69,7 @@ uint32_t StagingController::size_for(uint32_t length) const {
   others.floors -= std::min(others.floors, uint64_t{size} * members_.count());
   const uint64_t needed =
       std::max(DepthPolicy(planner_.limits(), others).buffer_size(length, members_.count()),
-               DepthPolicy::tight_size(host_.options.srq_min_buffer));
+               DepthPolicy::tight_size(ctx_.options.srq_min_buffer));
   if (needed <= size) {
     const bool shrinks = length < demand_.current().length && needed <= size / 2;
     return shrinks ? static_cast<uint32_t>(needed) : size;
@@ -112,8 +98,9 @@ void StagingController::resize(ControlSection& section, uint32_t size, uint32_t 
 }
 
 void StagingController::change(ControlSection& section, EntryDemand::Peak next) {
-  const ScopedFlag changing(changing_);
-  gate_.fast_post_sizes = 0;
+  changing_ = true;
+  const ScopeExit done([this] { changing_ = false; });
+  polling_.fast_post_sizes = 0;
   const EntryDemand::Peak before = demand_.current();
   if (next.length != before.length || before.depth == 0 || members_.count() != 0) {
     measure_limits(section);
@@ -182,13 +169,13 @@ void StagingController::plan_queue(ControlSection& section, Member& member) {
     member.rnr = RnrBehaviour::drops;
     // An SRQ may yet be resized.
     size = std::clamp(capacity, entries_.is_shared() ? kMinLossyQueue : 1, kMaxLossyQueue);
-  } else if (always_full_depth(host_.device, host_.options)) {
+  } else if (always_full_depth(ctx_.device, ctx_.options)) {
     member.rnr = RnrBehaviour::fatal;
   } else {
     size = DepthPolicy(planner_.limits(), StagingClaim::total())
                .queue_size(capacity, members_.count(), members_.wqes());
   }
-  member.queue_size = std::min(size, max_queue_size(host_.device));
+  member.queue_size = std::min(size, max_queue_size(ctx_.device));
 }
 
 void StagingController::join(Member& member, ibv_pd* pd) {
@@ -250,7 +237,7 @@ void StagingController::review(ControlSection& section, Time now) {
     change(section, next);
   }
   demand_.observe(entries_);
-  gate_.fast_post_sizes = 0;
+  polling_.fast_post_sizes = 0;
 }
 
 bool StagingController::has_work() const {

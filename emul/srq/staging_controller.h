@@ -10,8 +10,9 @@ namespace verbshim {
 // The queue's lock guards it. Calls that take a ControlSection may sleep, with that lock let go.
 class StagingController {
  public:
-  StagingController(Host& host, Gate& gate, Counters& counters, const RecvWqeQueue& entries,
-                    MemberTable& members, const Lender& lender, Refiller& refiller);
+  StagingController(DeviceContext& ctx, PollContext& polling, Counters& counters,
+                    const RecvWqeQueue& entries, MemberTable& members, const Lender& lender,
+                    Refiller& refiller);
 
   DepthPlanner& planner() { return planner_; }
   [[nodiscard]] uint64_t budget() const { return planner_.limits().budget; }
@@ -66,8 +67,8 @@ class StagingController {
   [[nodiscard]] bool wants_review() const;
   void review(ControlSection& section, Time now);
 
-  Host& host_;
-  Gate& gate_;
+  DeviceContext& ctx_;
+  PollContext& polling_;
   const Counter& messages_;
   const RecvWqeQueue& entries_;
   MemberTable& members_;

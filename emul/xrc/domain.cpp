@@ -7,22 +7,20 @@
 namespace verbshim {
 namespace {
 
-using namespace std::chrono_literals;
-
-constexpr auto kTrust = 500ms;
+constexpr auto kRecheckInterval = 500ms;
 
 }  // namespace
 
-XrcDomain::XrcDomain(Host& host, int fd, int oflags)
-    : shown_{{host.device.context()}, this},
-      host_(host),
+XrcDomain::XrcDomain(DeviceContext& ctx, int fd, int oflags)
+    : visible_{{ctx.device.context()}, this},
+      ctx_(ctx),
       reactor_(Reactor::instance()),
       fds_(enter(fd, oflags)),
       table_(fds_[0].get()) {
   reactor_.add(*this);
   try {
-    reactor_.watch_edges(*this, bell());
-    if (rendezvous_) reactor_.watch(*this, rendezvous_->socket());
+    reactor_.watch_edges(*this, changes_fd());
+    if (locator_) reactor_.watch(*this, locator_->socket());
   } catch (const std::exception&) {
     leave_reactor();
     throw;
@@ -32,23 +30,23 @@ XrcDomain::XrcDomain(Host& host, int fd, int oflags)
 XrcDomain::~XrcDomain() { leave_reactor(); }
 
 void XrcDomain::leave_reactor() {
-  reactor_.unwatch(bell());
-  if (rendezvous_) reactor_.unwatch(rendezvous_->socket());
+  reactor_.unwatch(changes_fd());
+  if (locator_) reactor_.unwatch(locator_->socket());
   reactor_.remove(*this);
 }
 
 DomainFds XrcDomain::enter(int fd, int oflags) {
   if (fd != -1) {
-    if (auto existing = rendezvous_.emplace(fd, host_.device.name()).enter(oflags)) {
+    if (auto existing = locator_.emplace(fd, ctx_.device.name()).enter(oflags)) {
       return std::move(*existing);
     }
   }
   return {TargetTable::create_memory(), Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))};
 }
 
-void XrcDomain::ring() const {
+void XrcDomain::announce_change() const {
   const NoCancel no_cancel;
-  eventfd_write(bell(), 1);
+  eventfd_write(changes_fd(), 1);
 }
 
 uint32_t XrcDomain::open_target(ibv_qp& handle, uint32_t number) {
@@ -70,13 +68,13 @@ uint32_t XrcDomain::open_target(ibv_qp& handle, uint32_t number) {
 void XrcDomain::close_target(ibv_qp& handle) {
   const Guard guard(lock_);
   table_.release(handles_.extract(&handle).mapped().number);
-  ring();
+  announce_change();
 }
 
 void XrcDomain::modify_target(uint32_t number, const ibv_qp_attr& attr, int mask) {
   const Guard guard(lock_);
-  table_.modify(number, host_.device.limits().phys_port_cnt, attr, mask);
-  ring();
+  table_.modify(number, ctx_.device.limits().phys_port_cnt, attr, mask);
+  announce_change();
 }
 
 ibv_qp_attr XrcDomain::query_target(uint32_t number) {
@@ -87,35 +85,36 @@ ibv_qp_attr XrcDomain::query_target(uint32_t number) {
 void XrcDomain::fail_target(uint32_t number, ibv_event_type cause) {
   const Guard guard(lock_);
   table_.fail_target(number, cause);
-  ring();
+  announce_change();
 }
 
-Admission XrcDomain::admit(uint32_t via, uint32_t source) {
+Admission XrcDomain::admit(uint32_t recv_qpn, uint32_t source) {
   const Guard guard(lock_);
-  const TargetTable::Slot& slot = table_.slot(via);
-  Admission admission{.qp_num = via, .seen = slot.changes, .guard = &slot.changes};
+  const TargetTable::Slot& slot = table_.slot(recv_qpn);
+  Admission admission{.qp_num = recv_qpn, .version_seen = slot.changes, .version = &slot.changes};
   const TargetState target = slot.state;
-  if (via == 0 || target.number != via) {
-    admission.verdict = wire::Verdict::invalid;
-  } else if (target.state > IBV_QPS_RTS || !table_.is_alive(via)) {
-    admission.verdict = wire::Verdict::gone;
+  if (recv_qpn == 0 || target.number != recv_qpn) {
+    admission.status = wire::Status::invalid;
+  } else if (target.state > IBV_QPS_RTS || !table_.is_alive(recv_qpn)) {
+    admission.status = wire::Status::gone;
   } else if (target.state < IBV_QPS_RTR || target.dest_qp_num != source) {
     // Hardware drops such requests without a word, until the sender runs out of retries.
-    admission.verdict = wire::Verdict::not_ready;
+    admission.status = wire::Status::not_ready;
   } else {
-    admission.verdict = wire::Verdict::ok;
+    admission.status = wire::Status::ok;
     admission.access = target.access;
     admission.rnr_timer = target.rnr_timer;
-    if (!table_.is_held_here(via) && std::ranges::find(on_trust_, via) == on_trust_.end()) {
-      on_trust_.push_back(via);
-      if (on_trust_.size() == 1) reactor_.wake(*this);
+    if (!table_.is_held_here(recv_qpn) &&
+        std::ranges::find(remote_targets_, recv_qpn) == remote_targets_.end()) {
+      remote_targets_.push_back(recv_qpn);
+      if (remote_targets_.size() == 1) reactor_.wake(*this);
     }
   }
   return admission;
 }
 
 Time XrcDomain::on_wake(Time now) {
-  if (rendezvous_) rendezvous_->serve(fds_);
+  if (locator_) locator_->serve(fds_);
   const Guard guard(lock_);
   for (auto& [qp, handle] : handles_) {
     const TargetTable::Slot& slot = table_.slot(handle.number);
@@ -123,18 +122,18 @@ Time XrcDomain::on_wake(Time now) {
     if (std::exchange(handle.failures_reported, failures) == failures) continue;
     const uint32_t cause = slot.cause;
     if (cause == IBV_EVENT_QP_ACCESS_ERR || cause == IBV_EVENT_QP_REQ_ERR) {
-      host_.events->raise(static_cast<ibv_event_type>(cause), qp);
+      ctx_.events->raise(static_cast<ibv_event_type>(cause), qp);
     }
-    host_.events->raise(IBV_EVENT_QP_LAST_WQE_REACHED, qp);
+    ctx_.events->raise(IBV_EVENT_QP_LAST_WQE_REACHED, qp);
   }
-  if (now >= trust_ends_) {
-    for (const uint32_t number : on_trust_) ++table_.slot(number).changes;
-    on_trust_.clear();
-    trust_ends_ = kNever;
-  } else if (trust_ends_ == kNever && !on_trust_.empty()) {
-    trust_ends_ = now + kTrust;
+  if (now >= recheck_at_) {
+    for (const uint32_t number : remote_targets_) ++table_.slot(number).changes;
+    remote_targets_.clear();
+    recheck_at_ = kNever;
+  } else if (recheck_at_ == kNever && !remote_targets_.empty()) {
+    recheck_at_ = now + kRecheckInterval;
   }
-  return trust_ends_;
+  return recheck_at_;
 }
 
 }  // namespace verbshim

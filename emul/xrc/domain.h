@@ -2,29 +2,27 @@
 
 #include <map>
 
-#include "emul/host.h"
-#include "emul/pool/endpoint.h"
-#include "emul/reactor.h"
-#include "emul/users.h"
-#include "emul/xrc/rendezvous.h"
+#include "common/users.h"
+#include "emul/context/device_context.h"
+#include "emul/progress/reactor.h"
+#include "emul/transport/endpoints.h"
+#include "emul/xrc/domain_locator.h"
 #include "emul/xrc/target_table.h"
 
 namespace verbshim {
 
 // One ibv_open_xrcd(). librdmacm opens and closes these under its global mutex, so nothing here
 // takes the pool's lock.
-class XrcDomain final : private Watcher {
+class XrcDomain final : private Watcher, NonCopyable {
  public:
-  XrcDomain(Host& host, int fd, int oflags);
+  XrcDomain(DeviceContext& ctx, int fd, int oflags);
   ~XrcDomain();
-  XrcDomain(const XrcDomain&) = delete;
-  XrcDomain& operator=(const XrcDomain&) = delete;
 
-  ibv_xrcd* xrcd() { return &shown_.xrcd; }
-  static XrcDomain& of(ibv_xrcd* xrcd) { return *reinterpret_cast<Shown*>(xrcd)->owner; }
-  [[nodiscard]] Host& host() const { return host_; }
+  ibv_xrcd* xrcd() { return &visible_.xrcd; }
+  static XrcDomain& of(ibv_xrcd* xrcd) { return *reinterpret_cast<Visible*>(xrcd)->owner; }
+  [[nodiscard]] DeviceContext& ctx() const { return ctx_; }
   // Rung, and never read, after each change to a receive queue pair.
-  [[nodiscard]] int bell() const { return fds_[1].get(); }
+  [[nodiscard]] int changes_fd() const { return fds_[1].get(); }
   Users users;
 
   // Receive queue pairs, each known by the handle that gets its events. Zero creates one.
@@ -34,11 +32,11 @@ class XrcDomain final : private Watcher {
   ibv_qp_attr query_target(uint32_t number);
 
   // For the pool.
-  Admission admit(uint32_t via, uint32_t source);
+  Admission admit(uint32_t recv_qpn, uint32_t source);
   void fail_target(uint32_t number, ibv_event_type cause);
 
  private:
-  struct Shown {
+  struct Visible {
     ibv_xrcd xrcd;
     XrcDomain* owner;
   };
@@ -49,13 +47,13 @@ class XrcDomain final : private Watcher {
 
   DomainFds enter(int fd, int oflags);
   Time on_wake(Time now) override;
-  void ring() const;
+  void announce_change() const;
   void leave_reactor();
 
-  Shown shown_;
-  Host& host_;
+  Visible visible_;
+  DeviceContext& ctx_;
   Reactor& reactor_;
-  std::optional<Rendezvous> rendezvous_;  // None for a private domain.
+  std::optional<DomainLocator> locator_;  // None for a private domain.
   const DomainFds fds_;
 
   Lock lock_;  // Guards what follows. Taken after the pool's lock.
@@ -63,8 +61,8 @@ class XrcDomain final : private Watcher {
   std::map<ibv_qp*, Handle> handles_;
   // Queue pairs that only other processes keep alive. Nothing announces that the last was killed,
   // so their admissions lapse after a while.
-  std::vector<uint32_t> on_trust_;
-  Time trust_ends_ = kNever;
+  std::vector<uint32_t> remote_targets_;
+  Time recheck_at_ = kNever;
 };
 
 }  // namespace verbshim

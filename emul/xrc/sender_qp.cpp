@@ -2,21 +2,17 @@
 
 #include <algorithm>
 
-#include "emul/log.h"
-#include "emul/qp_states.h"
-#include "emul/random.h"
-#include "emul/rd/addresses.h"
+#include "common/log.h"
+#include "emul/qp/qp_states.h"
 #include "emul/xrc/target_table.h"
 
 namespace verbshim {
 namespace {
 
-using namespace std::chrono_literals;
-
 constexpr uint8_t kRetryForever = 7;
 // Retrying here is software at both ends, so the shortest of hardware's times would never be met.
-constexpr Clock::duration kLeastRnrPatience = 50ms;
-constexpr Clock::duration kLeastPatience = 1s;
+constexpr Clock::duration kMinRnrTimeout = 50ms;
+constexpr Clock::duration kMinTimeout = 1s;
 
 // Nothing on the node knows this number but its peer's receive queue pair.
 uint32_t next_number() {
@@ -34,43 +30,44 @@ Clock::duration rnr_delay(uint32_t code) {
   return (code % 2 == 0 || code == 1 ? 10us : 15us) * (1U << (code / 2));
 }
 
-ibv_qp_cap without_receives(ibv_qp_cap& cap) {
-  cap.max_recv_wr = cap.max_recv_sge = 0;
-  return cap;
+ibv_qp_init_attr_ex& without_receives(ibv_qp_init_attr_ex& attr) {
+  attr.cap.max_recv_wr = attr.cap.max_recv_sge = 0;
+  return attr;
 }
 
 }  // namespace
 
 XrcSenderQp::XrcSenderQp(std::shared_ptr<Pool> pool, CompletionQueue& send_cq,
                          ibv_qp_init_attr_ex& attr)
-    : QueuePair(pool->host(), attr),
-      Sender(host_.device, wire::Service::xrc, attr.pd, send_cq, attr.cap, attr.sq_sig_all != 0),
-      pool_(std::move(pool)),
-      sends_(*pool_, send_cq, true),
-      cap_(without_receives(attr.cap)),
-      signal_all_(attr.sq_sig_all != 0),
+    : PooledSendQp(std::move(pool), wire::Service::xrc, send_cq, without_receives(attr)),
       held_(queue.tail()) {
   proxy_.qp.recv_cq = nullptr;
   proxy_.qp.srq = nullptr;
   proxy_.qp.qp_num = number = next_number();
-  incarnation = random_id();
   stops_on_error = true;
 }
 
 XrcSenderQp::~XrcSenderQp() {
   const Guard guard(pool_->lock());
   attr_.qp_state = IBV_QPS_RESET;
-  pool_->remove(static_cast<Sender&>(*this));
+  pool_->reset(static_cast<TxEndpoint&>(*this));
 }
 
-inline void XrcSenderQp::add(const ibv_send_wr& wr) {
-  Request& request = queue.add(wr, host_.regions);
-  request.record.qkey = 0;
-  request.target = wr.qp_type.xrc.remote_srqn;
+inline int XrcSenderQp::add(const ibv_send_wr& wr) {
+  if (const int error = queue.check(wr)) return error;
+  SendWqe& wqe = queue.add(wr);
+  wqe.record.qkey = 0;
+  wqe.target = wr.qp_type.xrc.remote_srqn;
+  return 0;
 }
 
-// A request for another SRQ waits until all before it are complete.
-inline void XrcSenderQp::release() {
+int XrcSenderQp::add_all(std::span<const Work> batch) {
+  for (const Work& work : batch) add(work.wr);
+  return 0;
+}
+
+// Hands WQEs to their flows. One for another SRQ waits until all before it are complete.
+inline void XrcSenderQp::end_post() {
   if (attr_.qp_state == IBV_QPS_ERR) [[unlikely]] {
     return enter_error();
   }
@@ -78,80 +75,50 @@ inline void XrcSenderQp::release() {
     if (last_flow == nullptr || last_flow->key.number != held_->target) [[unlikely]] {
       if (&queue.front() != held_) return;
       try {
-        pool_->flow_to(*this, destination_, held_->target);
+        pool_->transport().tx_flows.flow_to(*this, path_, held_->target);
       } catch (const std::exception&) {
-        return pool_->finish(*this, *held_, IBV_WC_LOC_QP_OP_ERR);
+        return pool_->transport().scheduler.complete(*this, *held_, IBV_WC_LOC_QP_OP_ERR);
       }
     }
-    Request& request = *std::exchange(held_, queue.after(held_));
-    pool_->enqueue(*last_flow, request, held_ == queue.tail());
+    SendWqe& wqe = *std::exchange(held_, queue.after(held_));
+    pool_->transport().enqueue(*last_flow, wqe, held_ == queue.tail());
   }
-}
-
-int XrcSenderQp::post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr) try {
-  const Guard guard(pool_->lock());
-  int error = can_send() ? 0 : EINVAL;
-  for (; wr != nullptr && error == 0; wr = wr->next) {
-    error = queue.room() == 0 ? ENOMEM : queue.check(*wr);
-    if (error != 0) break;
-    add(*wr);
-  }
-  if (error != 0) *bad_wr = wr;
-  release();
-  pool_->transmit();
-  return error;
-} catch (const std::exception& error) {
-  *bad_wr = wr;
-  return errno_of(error);
-}
-
-int XrcSenderQp::post_all(std::span<const Work> batch) try {
-  const Guard guard(pool_->lock());
-  if (!can_send()) return EINVAL;
-  if (const int error = queue.check(batch)) return error;
-  for (const Work& work : batch) add(work.wr);
-  release();
-  pool_->transmit();
-  return 0;
-} catch (const std::exception& error) {
-  return errno_of(error);
 }
 
 void XrcSenderQp::retired(ibv_wc_status error) {
   if (attr_.qp_state != IBV_QPS_RTS) return;
   if (error != IBV_WC_SUCCESS) return enter_error();
-  release();
+  end_post();
 }
 
 void XrcSenderQp::enter_error() {
   attr_.qp_state = attr_.cur_qp_state = IBV_QPS_ERR;
   held_ = queue.tail();
-  pool_->flush(*this);
+  pool_->transport().tx_flows.flush(*this);
 }
 
-Clock::duration XrcSenderQp::patience(wire::Verdict verdict, uint32_t rnr_timer) const {
-  if (verdict == wire::Verdict::no_receive) {
+Clock::duration XrcSenderQp::timeout_for(wire::Status status, uint32_t rnr_timer) const {
+  if (status == wire::Status::no_receive) {
     if (attr_.rnr_retry == 0) return Clock::duration::zero();
     if (attr_.rnr_retry >= kRetryForever) return Clock::duration::max();
-    return std::max(kLeastRnrPatience, attr_.rnr_retry * rnr_delay(rnr_timer));
+    return std::max(kMinRnrTimeout, attr_.rnr_retry * rnr_delay(rnr_timer));
   }
-  if (verdict != wire::Verdict::not_ready || attr_.timeout == 0) return Clock::duration::max();
+  if (status != wire::Status::not_ready || attr_.timeout == 0) return Clock::duration::max();
   const Clock::duration each_try = 4096ns * (int64_t{1} << (attr_.timeout % 32));
-  return std::max(kLeastPatience, each_try * (attr_.retry_cnt % 8 + 1));
+  return std::max(kMinTimeout, each_try * (attr_.retry_cnt % 8 + 1));
 }
 
 void XrcSenderQp::modify(ibv_qp_attr& attr, int mask) {
   std::unique_lock guard(pool_->lock());
   ibv_qp_attr next = attr_;
   guard.unlock();
-  const uint8_t ports = host_.device.limits().phys_port_cnt;
+  const uint8_t ports = ctx_.device.limits().phys_port_cnt;
   apply_modification(IBV_QPT_XRC_SEND, ports, next, attr, mask);
-  Destination destination;
+  Path path;
   if ((mask & IBV_QP_AV) != 0) {
-    destination = destination_of(host_.device, attr.ah_attr);
-    if (destination.refusal != nullptr) {
-      log(LogLevel::error, "%s: XRC cannot use this address: %s", host_.device.name(),
-          destination.refusal);
+    path = resolve_path(ctx_.device, attr.ah_attr);
+    if (path.refusal != nullptr) {
+      log(LogLevel::error, "%s: XRC cannot use this address: %s", ctx_.device.name(), path.refusal);
       fail(EHOSTUNREACH);
     }
     // Not sooner: libfabric makes a score of these just to learn their limits.
@@ -163,23 +130,15 @@ void XrcSenderQp::modify(ibv_qp_attr& attr, int mask) {
   // An error may have come meanwhile.
   apply_modification(IBV_QPT_XRC_SEND, ports, attr_, attr, mask);
   if ((mask & IBV_QP_AV) != 0) {
-    destination_ = destination;
-    via = attr.dest_qp_num;
+    path_ = path;
+    recv_qpn = attr.dest_qp_num;
   }
   if (attr_.qp_state == IBV_QPS_RESET) {
-    pool_->reset(static_cast<Sender&>(*this));
     held_ = queue.tail();
+    pool_->reset(static_cast<TxEndpoint&>(*this));
   }
-  release();
-  pool_->transmit();
-}
-
-void XrcSenderQp::query(ibv_qp_attr& attr, int /*mask*/, ibv_qp_init_attr& init) {
-  const Guard guard(pool_->lock());
-  attr = attr_;
-  describe(attr, init);
-  init.cap = attr.cap = cap_;
-  init.sq_sig_all = signal_all_ ? 1 : 0;
+  end_post();
+  pool_->transport().transmit();
 }
 
 }  // namespace verbshim

@@ -4,7 +4,7 @@ namespace verbshim {
 
 XrcTargetQp::XrcTargetQp(XrcDomain& domain, SharedPool& pool, const ibv_qp_init_attr_ex& attr,
                          uint32_t number)
-    : QueuePair(domain.host(), attr), domain_(domain), domain_use_(domain.users), pool_(pool) {
+    : QueuePair(domain.ctx(), attr), domain_(domain), domain_use_(domain.users), pool_(pool) {
   ibv_qp& qp = proxy_.qp;
   qp.send_cq = qp.recv_cq = nullptr;
   qp.srq = nullptr;

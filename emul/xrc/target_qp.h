@@ -1,7 +1,7 @@
 #pragma once
 
-#include "emul/pool/shared_pool.h"
-#include "emul/queue_pair.h"
+#include "emul/pool/pool.h"
+#include "emul/qp/queue_pair.h"
 #include "emul/xrc/domain.h"
 
 namespace verbshim {

@@ -5,9 +5,9 @@
 
 #include <cstring>
 
-#include "emul/qp_states.h"
-#include "emul/random.h"
-#include "emul/xrc/rendezvous.h"
+#include "common/random.h"
+#include "emul/qp/qp_states.h"
+#include "emul/xrc/domain_locator.h"
 
 namespace verbshim {
 namespace {

@@ -8,7 +8,7 @@
 #include <optional>
 #include <unordered_map>
 
-#include "emul/descriptor.h"
+#include "common/descriptor.h"
 
 namespace verbshim {
 

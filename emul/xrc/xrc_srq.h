@@ -7,18 +7,22 @@
 namespace verbshim {
 
 // An XRC SRQ: an emulated SRQ that senders reach through the pool, by its number.
-class XrcSrq final : public SharedQueue, private Receiver, private Watcher {
+class XrcSrq final : public SharedQueue, private RxEndpoint, private Watcher {
  public:
   XrcSrq(std::shared_ptr<Pool> pool, XrcDomain& domain, CompletionQueue& completions,
          ibv_srq_init_attr_ex& init);
   ~XrcSrq() override;
 
-  [[nodiscard]] uint32_t number() const override { return Receiver::number; }
+  [[nodiscard]] uint32_t number() const override { return RxEndpoint::number; }
 
  private:
-  Admission admit(uint32_t via, uint32_t source) override { return domain_.admit(via, source); }
-  void note_bad_receive(uint32_t via) override;
-  void note_violation(uint32_t via) override { domain_.fail_target(via, IBV_EVENT_QP_ACCESS_ERR); }
+  Admission admit(uint32_t recv_qpn, uint32_t source) override {
+    return domain_.admit(recv_qpn, source);
+  }
+  void note_bad_receive(uint32_t recv_qpn) override;
+  void note_violation(uint32_t recv_qpn) override {
+    domain_.fail_target(recv_qpn, IBV_EVENT_QP_ACCESS_ERR);
+  }
   Time on_wake(Time now) override;
   void leave();
 
@@ -26,7 +30,7 @@ class XrcSrq final : public SharedQueue, private Receiver, private Watcher {
   Users::Use domain_use_;
   const std::shared_ptr<Pool> pool_;
   CqUse completions_;
-  Descriptor bell_;  // A copy, since the reactor takes each descriptor once.
+  Descriptor changes_fd_;  // A copy, since the reactor takes each descriptor once.
   Reactor& reactor_;
 };
 

@@ -7,15 +7,14 @@
 #include <algorithm>
 #include <thread>
 
-#include "provider/settings/descriptor.h"
-#include "provider/settings/plugin_settings.h"
+#include "common/descriptor.h"
+#include "common/settings/plugin_settings.h"
 #include "tools/counter_reader.h"
 
 namespace verbshim::tools {
 namespace {
 
 using settings::CounterFile;
-using settings::Descriptor;
 
 static_assert(sizeof(CounterFile) == 540736 && CounterFile::kVersion == 1,
               "A new layout needs a new version.");

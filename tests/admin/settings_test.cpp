@@ -6,9 +6,9 @@
 #include <random>
 #include <sstream>
 
-#include "provider/settings/plugin_settings.h"
-#include "provider/settings/resolve.h"
-#include "provider/settings/values.h"
+#include "common/settings/plugin_settings.h"
+#include "common/settings/resolve.h"
+#include "common/settings/values.h"
 
 namespace verbshim::settings {
 namespace {

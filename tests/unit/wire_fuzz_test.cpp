@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <random>
 
-#include "emul/pool/wire.h"
+#include "emul/transport/wire.h"
 #include "tests/unit/fixture.h"
 #include "tests/unit/swarm.h"
 
@@ -40,9 +40,9 @@ class Fuzzer {
   }
 
   void add_message(Bytes& bytes) {
-    const wire::Message message{.kind = below(5) == 0 ? wire::Kind::offer : wire::Kind::message,
+    const wire::Message message{.kind = below(5) == 0 ? wire::Kind::rts : wire::Kind::message,
                                 .flags = static_cast<uint8_t>(below(4) == 0 ? below(8) : 0),
-                                .channel = channel(),
+                                .stream = stream(),
                                 .length = below(4) == 0 ? below(1500) : below(100),
                                 .qkey = below(16) == 0 ? number() : kQkey,
                                 .immediate = number()};
@@ -52,17 +52,17 @@ class Fuzzer {
 
   void add_answer(Bytes& bytes) {
     if (below(4) == 0) {
-      append(bytes, wire::Grant{wire::Kind::grant, 0, static_cast<uint16_t>(below(12)), number()});
+      append(bytes, wire::Cts{wire::Kind::cts, 0, static_cast<uint16_t>(below(12)), number()});
       return;
     }
-    const auto verdict = static_cast<wire::Verdict>(below(2) == 0 ? 0 : below(15));
-    append(bytes, wire::Ack{wire::Kind::ack, verdict, channel(), number(), number()});
+    const auto status = static_cast<wire::Status>(below(2) == 0 ? 0 : below(15));
+    append(bytes, wire::Ack{wire::Kind::ack, status, stream(), number(), number()});
   }
 
   void add_open(Bytes& bytes, uint32_t target, uint64_t incarnation) {
     // An old flow's numbers would make most messages duplicates.
     const uint64_t flow = below(4) == 0 ? below(8) : random_();
-    append(bytes, wire::Open{wire::Kind::open, wire::Service::rd, channel(), number(), flow,
+    append(bytes, wire::Open{wire::Kind::open, wire::Service::rd, stream(), number(), flow,
                              below(3), incarnation, number(), target, number(), 0});
   }
 
@@ -77,7 +77,7 @@ class Fuzzer {
   }
 
  private:
-  uint16_t channel() { return below(8) == 0 ? number() : 0; }
+  uint16_t stream() { return below(8) == 0 ? number() : 0; }
 
   std::mt19937 random_;
 };
@@ -90,9 +90,10 @@ struct Reencoder {
     append(bytes, record);
     return true;
   }
-  bool on(const wire::Message& message, std::span<const std::byte> payload) {
-    EXPECT_LE(message.length, wire::kMostMessage);
-    append(bytes, message);
+  template <class Record>
+  bool on(const Record& record, std::span<const std::byte> payload) {
+    EXPECT_LE(record.length, wire::kMaxMessage);
+    append(bytes, record);
     for (const std::byte each : payload) bytes.push_back(static_cast<uint8_t>(each));
     return true;
   }
@@ -128,7 +129,7 @@ TEST(FuzzParser, YieldsExactlyItsInputOrRefusesIt) {
 // One connection of the mock peer. It takes whatever the pool sends, and reads none of it.
 class MockLink {
  public:
-  static constexpr uint8_t kDepth = wire::kMostDepth;
+  static constexpr uint8_t kDepth = wire::kMaxDepth;
 
   explicit MockLink(const Device& device)
       : cq_(device.make_cq()),
@@ -242,7 +243,7 @@ class FuzzPool : public PluginTest {
             .source_incarnation = 1,
             .source = 99,
             .target = world_->target->qp_num,
-            .patience_ms = 4000,
+            .timeout_ms = 4000,
             .depth = MockLink::kDepth};
   }
 
@@ -343,7 +344,7 @@ TEST_F(FuzzPool, CompletesEverySendToAReceiverThatLies) {
 }
 
 // The receiver may learn of a connection's end only from the open on the next one.
-TEST_F(FuzzPool, ReceivesCompleteInPostingOrderAfterASenderLeavesItsGrants) {
+TEST_F(FuzzPool, ReceivesCompleteInPostingOrderAfterASenderLeavesItsCts) {
   const auto frame_for = [&](const MockLink& link, uint64_t incarnation, wire::Kind kind) {
     Bytes frame = link.header(0);
     append(frame, wire::Open{wire::Kind::open, wire::Service::rd, 0, 0, 5, 1, incarnation, 99,
@@ -354,7 +355,7 @@ TEST_F(FuzzPool, ReceivesCompleteInPostingOrderAfterASenderLeavesItsGrants) {
   std::array links{MockLink(world_->mock), MockLink(world_->mock)};
   std::array cms{CmPeer(2, RDMA_PS_IB), CmPeer(2, RDMA_PS_IB)};
   const uint64_t incarnation = connect(cms[0], links[0], encoded(hello(1, true))).value();
-  ASSERT_TRUE(links[0].send(frame_for(links[0], incarnation, wire::Kind::offer)));
+  ASSERT_TRUE(links[0].send(frame_for(links[0], incarnation, wire::Kind::rts)));
   ASSERT_FALSE(try_completion(world_->cq.get(), 50));
 
   ASSERT_TRUE(connect(cms[1], links[1], encoded(hello(1, true))));

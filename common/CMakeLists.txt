@@ -1,0 +1,4 @@
+add_library(verbshim_common STATIC lock.cpp log.cpp)
+target_link_libraries(verbshim_common PUBLIC Boost::headers Threads::Threads)
+
+add_subdirectory(settings)

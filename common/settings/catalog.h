@@ -1,0 +1,44 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "common/log.h"
+#include "common/options.h"
+
+namespace verbshim::settings {
+
+struct Values : Options {
+  LogLevel log = LogLevel::warn;
+};
+
+// How one setting's value is read and written.
+struct Codec {
+  // Takes lower-case text. Returns false, and changes nothing, if it is not a valid value.
+  bool (*parse)(std::string_view text, Values& values);
+  std::string (*format)(const Values& values);
+  std::string (*choices)();
+};
+
+struct Setting {
+  std::string_view key;
+  std::string_view help;
+  Codec codec;
+  // Stands in for a wrong value, where ignoring it would open what it was meant to close.
+  std::string_view safe_value = {};
+};
+
+// Every setting, in the order of the manual.
+std::span<const Setting> catalog();
+
+// Ignores case, and takes '-' for '_'. Null if there is no such setting.
+const Setting* find_setting(std::string_view key);
+
+// VERBSHIM_<KEY>
+std::string variable_of(const Setting& setting);
+
+// Sets a value as it was typed: in any case, with or without quotes. False if it is not valid.
+bool assign(const Setting& setting, std::string_view text, Values& values);
+
+}  // namespace verbshim::settings

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+
+#include "common/lock.h"
+#include "emul/device/rdma_cm.h"
+
+namespace verbshim {
+
+inline uint32_t port_count(const PortRange& range) { return range.last - range.first + 1U; }
+
+// A port has one listener, and 16 bits where a queue pair's number has 24. So an endpoint listens
+// on one of a few ports that its number selects, and senders try each choice in turn.
+inline uint16_t port_for(const PortRange& range, uint32_t number, uint8_t choice) {
+  const uint32_t count = port_count(range);
+  return static_cast<uint16_t>(range.first + (number + choice * (count / 4 + 1)) % count);
+}
+
+// Owns one pool's RDMA CM event channel, and its listeners on every address of the host. Calls may
+// sleep, so they are made without the data lock.
+class Listeners {
+ public:
+  explicit Listeners(const Device& device) : device_(device) {}
+
+  CmChannel channel;  // The pool's connections report on it too.
+
+  // One of the ports, or zero if there is none.
+  uint16_t any();
+  // Counts a user of the port. Returns false if someone else has it.
+  bool take(uint16_t port);
+  void release(uint16_t port);
+
+ private:
+  struct Port {
+    CmId id;
+    unsigned users = 0;
+  };
+
+  const Device& device_;
+  Lock lock_;  // Guards `ports_`.
+  std::map<uint16_t, Port> ports_;
+};
+
+}  // namespace verbshim

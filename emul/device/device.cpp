@@ -1,0 +1,226 @@
+#include "emul/device/device.h"
+
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstring>
+
+#include "common/descriptor.h"
+#include "common/error.h"
+#include "common/log.h"
+
+namespace verbshim {
+namespace {
+
+struct MakingHidden : ThreadScope<MakingHidden> {};
+
+// A device that refuses a destroy keeps the object until the context closes, so a passing fault
+// is worth one more try.
+template <typename Destroy>
+void release(const char* what, Destroy destroy) {
+  const NoCancel no_cancel;
+  const int saved_errno = errno;
+  int error = destroy();
+  if (error != 0) error = destroy();
+  if (error != 0) log(LogLevel::info, "cannot free a %s: %s", what, strerror(errno_of(error)));
+  errno = saved_errno;
+}
+
+// libibverbs keeps this field, and providers read it: irdma flushes a request that is posted to a
+// failed queue pair only if it says ERR.
+void record_state(ibv_qp* qp, ibv_qp_state state) {
+  std::atomic_ref(qp->state).store(state, std::memory_order_relaxed);
+}
+
+}  // namespace
+
+void VerbsDeleter::operator()(ibv_ah* ah) const {
+  release("address handle", [&] { return ops->destroy_ah(ah); });
+}
+void VerbsDeleter::operator()(ibv_comp_channel* channel) const {
+  release("completion channel", [&] { return ibv_destroy_comp_channel(channel); });
+}
+void VerbsDeleter::operator()(ibv_cq* cq) const {
+  release("completion queue", [&] { return ops->destroy_cq(cq); });
+}
+void VerbsDeleter::operator()(ibv_mr* mr) const {
+  release("memory region", [&] { return ops->dereg_mr(mr); });
+}
+void VerbsDeleter::operator()(ibv_pd* pd) const {
+  release("protection domain", [&] { return ops->dealloc_pd(pd); });
+}
+void VerbsDeleter::operator()(ibv_qp* qp) const {
+  release("queue pair", [&] { return ops->destroy_qp(qp); });
+}
+void VerbsDeleter::operator()(ibv_srq* srq) const {
+  release("shared receive queue", [&] { return ops->destroy_srq(srq); });
+}
+
+void* Device::hidden_mark() {
+  static char mark;
+  return &mark;
+}
+
+uint64_t lockable_bytes() {
+  rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
+  getrlimit(RLIMIT_MEMLOCK, &limit);
+  return limit.rlim_cur == RLIM_INFINITY ? UINT64_MAX : limit.rlim_cur;
+}
+
+bool Device::making_hidden_object() { return MakingHidden::is_active(); }
+
+void Device::query() { check(ops.query_device_ex(context_, nullptr, &limits_, sizeof(limits()))); }
+
+void Device::fail_to_make(const char* what) const {
+  const int error = errno;
+  if (Probing::is_active()) fail(error);
+  if (error == ENOMEM || error == EPERM || error == EAGAIN) {
+    const uint64_t limit = lockable_bytes();
+    log(LogLevel::error,
+        "%s: no locked memory for %s; raise RLIMIT_MEMLOCK (ulimit -l, or LimitMEMLOCK= under "
+        "systemd), now %s",
+        name(), what,
+        limit != UINT64_MAX ? (std::to_string(limit >> 10) + " KiB").c_str() : "unlimited");
+  } else {
+    log(LogLevel::info, "%s: cannot make %s: %s", name(), what, strerror(error));
+  }
+  fail(error);
+}
+
+Owned<ibv_comp_channel> Device::create_channel() const {
+  Owned<ibv_comp_channel> channel(check(ibv_create_comp_channel(context_)), {&ops});
+  make_non_blocking(channel->fd);
+  return channel;
+}
+
+// The makers below also fill in the fields that libibverbs sets after the vendor returns.
+
+Owned<ibv_pd> Device::alloc_pd() const {
+  Owned<ibv_pd> pd(check(ops.alloc_pd(context_)), {&ops});
+  pd->context = context_;
+  return pd;
+}
+
+void Device::initialise(ibv_cq& cq, ibv_comp_channel* channel, void* cq_context) const {
+  cq.context = context_;
+  cq.channel = channel;
+  cq.cq_context = cq_context;
+  cq.comp_events_completed = 0;
+  cq.async_events_completed = 0;
+  pthread_mutex_init(&cq.mutex, nullptr);
+  pthread_cond_init(&cq.cond, nullptr);
+}
+
+Owned<ibv_cq> Device::create_cq(int entries, ibv_comp_channel* channel) const {
+  const MakingHidden hidden;
+  Owned<ibv_cq> cq(ops.create_cq(context_, entries, channel, 0), {&ops});
+  if (!cq) fail_to_make("a completion queue");
+  initialise(*cq, channel, hidden_mark());
+  return cq;
+}
+
+Owned<ibv_cq> Device::create_backing_cq(ibv_cq& visible, int entries, int vector) const {
+  Owned<ibv_cq> cq(check(ops.create_cq(context_, entries, visible.channel, vector)), {&ops});
+  initialise(*cq, visible.channel, &visible);
+  return cq;
+}
+
+Owned<ibv_ah> Device::create_ah(ibv_pd* pd, ibv_ah_attr attr) const {
+  Owned<ibv_ah> ah(check(ops.create_ah(pd, &attr)), {&ops});
+  ah->context = context_;
+  ah->pd = pd;
+  return ah;
+}
+
+Owned<ibv_mr> Device::register_memory(ibv_pd* pd, void* address, size_t length) const {
+  Owned<ibv_mr> mr(
+      ops.reg_mr(pd, address, length, reinterpret_cast<uintptr_t>(address), IBV_ACCESS_LOCAL_WRITE),
+      {&ops});
+  if (!mr) fail_to_make("the plugin's buffers");
+  mr->context = context_;
+  mr->pd = pd;
+  mr->addr = address;
+  mr->length = length;
+  return mr;
+}
+
+Owned<ibv_qp> Device::create_hidden_qp(ibv_pd* pd, ibv_cq* send_cq, ibv_cq* recv_cq,
+                                       ibv_qp_cap& cap) const {
+  const MakingHidden hidden;
+  const CreatingQp creating;
+  ibv_qp_init_attr attr{};
+  attr.qp_context = hidden_mark();
+  attr.send_cq = send_cq;
+  attr.recv_cq = recv_cq;
+  attr.cap = cap;
+  attr.qp_type = IBV_QPT_RC;
+  Owned<ibv_qp> qp(ops.create_qp(pd, &attr), {&ops});
+  if (!qp) fail_to_make("a queue pair");
+  cap = attr.cap;
+  return qp;
+}
+
+Owned<ibv_qp> Device::create_qp(ibv_qp_init_attr_ex& attr) const {
+  const CreatingQp creating;
+  if (attr.create_flags == 0) attr.comp_mask &= ~IBV_QP_INIT_ATTR_CREATE_FLAGS;
+  // Some vendors have only the plain verb; its attributes are the head of the extended ones.
+  ibv_qp* qp = attr.comp_mask == IBV_QP_INIT_ATTR_PD
+                   ? ops.create_qp(attr.pd, reinterpret_cast<ibv_qp_init_attr*>(&attr))
+                   : ops.create_qp_ex(context_, &attr);
+  return {check(qp), {&ops}};
+}
+
+void Device::destroy(Owned<ibv_qp>& qp) const {
+  if (qp) check(ops.destroy_qp(qp.get()));
+  [[maybe_unused]] const ibv_qp* gone = qp.release();
+}
+
+void Device::destroy(Owned<ibv_cq>& cq) const {
+  if (cq) check(ops.destroy_cq(cq.get()));
+  [[maybe_unused]] const ibv_cq* gone = cq.release();
+}
+
+int Device::modify(ibv_qp* qp, ibv_qp_attr attr, int mask) const {
+  const int result = ops.modify_qp(qp, &attr, mask);
+  if (result == 0 && (mask & IBV_QP_STATE) != 0) record_state(qp, attr.qp_state);
+  return errno_of(result);
+}
+
+int Device::query(ibv_qp* qp, ibv_qp_attr& attr, int mask, ibv_qp_init_attr& init) const {
+  const int result = ops.query_qp(qp, &attr, mask, &init);
+  // A device that does not fill in the state leaves RESET there.
+  if (result == 0 && (mask & IBV_QP_STATE) != 0 && attr.qp_state != IBV_QPS_RESET) {
+    record_state(qp, attr.qp_state);
+  }
+  return errno_of(result);
+}
+
+int Device::move_to(ibv_qp* qp, ibv_qp_state state) const {
+  ibv_qp_attr attr{};
+  attr.qp_state = state;
+  return modify(qp, attr, IBV_QP_STATE);
+}
+
+int Device::move_to_init(ibv_qp* qp, uint8_t port) const {
+  ibv_qp_attr attr{};
+  attr.qp_state = IBV_QPS_INIT;
+  attr.port_num = port;
+  return modify(qp, attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+}
+
+void PinnedBuffer::Unmap::operator()(std::byte* pages) const { munmap(pages, length); }
+
+PinnedBuffer::PinnedBuffer(const Device& device, ibv_pd* pd, size_t length)
+    : pages_(nullptr, Unmap{0}) {
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  length = (length + page - 1) / page * page;
+  void* pages = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) fail(errno);
+  pages_ = {static_cast<std::byte*>(pages), Unmap{length}};
+  check(madvise(pages, length, MADV_DONTFORK));
+  region_ = device.register_memory(pd, pages, length);
+}
+
+}  // namespace verbshim

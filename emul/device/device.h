@@ -1,0 +1,109 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "common/scope.h"
+#include "emul/device/device_ops.h"
+
+namespace verbshim {
+
+class Device;
+
+struct VerbsDeleter {
+  const DeviceOps* ops = nullptr;
+  void operator()(ibv_ah* ah) const;
+  void operator()(ibv_comp_channel* channel) const;
+  void operator()(ibv_cq* cq) const;
+  void operator()(ibv_mr* mr) const;
+  void operator()(ibv_pd* pd) const;
+  void operator()(ibv_qp* qp) const;
+  void operator()(ibv_srq* srq) const;
+};
+
+template <typename T>
+using Owned = std::unique_ptr<T, VerbsDeleter>;
+
+// RLIMIT_MEMLOCK in bytes; UINT64_MAX if there is none.
+uint64_t lockable_bytes();
+
+// One open context, seen from underneath the hooks. Calls that make something throw on failure.
+class Device {
+ public:
+  Device(ibv_context* context, const DeviceOps& vendor) : ops(vendor), context_(context) {}
+
+  DeviceOps ops;
+
+  [[nodiscard]] ibv_context* context() const { return context_; }
+  [[nodiscard]] const char* name() const { return context_->device->name; }
+  [[nodiscard]] bool is_iwarp() const {
+    return context_->device->transport_type == IBV_TRANSPORT_IWARP;
+  }
+
+  // Valid after query(), which needs a context that has finished opening.
+  [[nodiscard]] const ibv_device_attr& limits() const { return limits_.orig_attr; }
+  void query();
+
+  [[nodiscard]] Owned<ibv_pd> alloc_pd() const;
+  [[nodiscard]] Owned<ibv_comp_channel> create_channel() const;
+  // A CQ of the plugin's own, whose events the program never sees.
+  [[nodiscard]] Owned<ibv_cq> create_cq(int entries, ibv_comp_channel* channel) const;
+  // A CQ that holds completions of the program's CQ `visible`, and has that as its cq_context.
+  [[nodiscard]] Owned<ibv_cq> create_backing_cq(ibv_cq& visible, int entries, int vector) const;
+  [[nodiscard]] Owned<ibv_ah> create_ah(ibv_pd* pd, ibv_ah_attr attr) const;
+  [[nodiscard]] Owned<ibv_mr> register_memory(ibv_pd* pd, void* address, size_t length) const;
+
+  // A queue pair of the plugin's own, whose events the program never sees.
+  [[nodiscard]] Owned<ibv_qp> create_hidden_qp(ibv_pd* pd, ibv_cq* send_cq, ibv_cq* recv_cq,
+                                               ibv_qp_cap& cap) const;
+  // The real queue pair under a proxy.
+  [[nodiscard]] Owned<ibv_qp> create_qp(ibv_qp_init_attr_ex& attr) const;
+  // These keep the object, and throw, if the device refuses.
+  void destroy(Owned<ibv_qp>& qp) const;
+  void destroy(Owned<ibv_cq>& cq) const;
+
+  // These return an errno.
+  int modify(ibv_qp* qp, ibv_qp_attr attr, int mask) const;
+  int query(ibv_qp* qp, ibv_qp_attr& attr, int mask, ibv_qp_init_attr& init) const;
+  int move_to(ibv_qp* qp, ibv_qp_state state) const;
+  int move_to_init(ibv_qp* qp, uint8_t port) const;
+
+  // The qp_context or cq_context of the plugin's own objects.
+  static void* hidden_mark();
+  // Whether this thread is now making such an object.
+  static bool making_hidden_object();
+
+  // Marks this thread as being inside the vendor's create_qp. ionic's calls the context's
+  // create_qp_ex, and the hook must pass that call on as it is.
+  struct CreatingQp : ThreadScope<CreatingQp> {};
+  // Marks this thread as only trying a verb, so that a failure is not worth a message.
+  struct Probing : ThreadScope<Probing> {};
+
+ private:
+  [[noreturn]] void fail_to_make(const char* what) const;
+  void initialise(ibv_cq& cq, ibv_comp_channel* channel, void* cq_context) const;
+
+  ibv_context* context_;
+  ibv_device_attr_ex limits_{};
+};
+
+// Zeroed, page-aligned memory that the device may write and a forked child does not inherit.
+class PinnedBuffer {
+ public:
+  PinnedBuffer(const Device& device, ibv_pd* pd, size_t length);
+
+  [[nodiscard]] std::byte* data() const { return pages_.get(); }
+  [[nodiscard]] size_t size() const { return pages_.get_deleter().length; }
+  [[nodiscard]] uint32_t lkey() const { return region_->lkey; }
+
+ private:
+  struct Unmap {
+    size_t length;
+    void operator()(std::byte* pages) const;
+  };
+
+  std::unique_ptr<std::byte, Unmap> pages_;
+  Owned<ibv_mr> region_;
+};
+
+}  // namespace verbshim

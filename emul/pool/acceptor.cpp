@@ -1,0 +1,141 @@
+#include "emul/pool/acceptor.h"
+
+#include "common/log.h"
+
+namespace verbshim {
+namespace {
+
+constexpr ptrdiff_t kMaxHeld = 256;
+
+// What a peer claims is believed only up to a point.
+Clock::duration time_waited(const wire::Hello& hello) {
+  return std::min<Clock::duration>(hello.waited_ms * 1ms, 1min);
+}
+Clock::duration timeout_of(const wire::Hello& hello) {
+  return std::min<Clock::duration>(hello.timeout_ms * 1ms, 4s);
+}
+
+}  // namespace
+
+void Acceptor::on_request(const CmEvent& event) {
+  CmId id(event.id);
+  const auto hello = wire::parse<wire::Hello>(event.data());
+  if (!hello) return cache_.manager.unlocked([&] { std::exchange(id, {}).reject({}); });
+
+  Connection& request = cache_.add();
+  request.id = std::move(id);
+  request.id.set_owner(request.key);
+  request.route = request.id.route();
+  request.hello = *hello;
+  request.direct = hello->direct != 0;
+  request.version = std::min(hello->max_version, wire::kMaxVersion);
+  request.peer_pool = hello->pool;
+  request.peer_reads = std::min(event.peer_initiator_depth, cache_.max_reads());
+  request.since = Clock::now() - time_waited(*hello);
+  // An answer of busy, within the peer's time-out, tells it that this end lives.
+  request.deadline = Clock::now() + timeout_of(*hello) / 2;
+  transport_.housekeeping.request();
+
+  // The listener hears every device of the host, and each numbers its queue pairs alike.
+  wire::Answer answer = request.id.is_on(ctx_.device) ? answer_for(request)
+                                                      : wire::Answer{.status = wire::Status::gone};
+  if (answer.status == wire::Status::ok) {
+    if (std::ranges::count(cache_.all(), Connection::State::held, &Connection::state) <= kMaxHeld)
+      return;
+    answer.status = wire::Status::busy;
+  }
+  request.rejection = answer;
+  cache_.destroy_now(request);
+}
+
+wire::Answer Acceptor::answer_for(Connection& request) {
+  const wire::Hello& hello = request.hello;
+  if (request.version < std::max(hello.min_version, wire::kMinVersion))
+    return {.status = wire::Status::bad_version};
+  RxEndpoint* target = transport_.rx_flows.find(hello.service, hello.target);
+  if (target == nullptr) return {.status = wire::Status::gone};
+  const std::vector<Subnet>& allowed = ctx_.options.pool_allow;
+  const auto holds_peer = [&](const Subnet& subnet) { return request.route.remote.within(subnet); };
+  if (hello.depth < wire::kMinDepth || hello.depth > wire::kMaxDepth ||
+      (!allowed.empty() && std::ranges::none_of(allowed, holds_peer))) {
+    log(LogLevel::info, "%s: refused %s, which pool_allow does not admit", ctx_.device.name(),
+        request.route.remote.text().c_str());
+    return {.status = wire::Status::denied};
+  }
+
+  if (target->replies != nullptr) {
+    transport_.tx_flows.learn(*target->replies, {request.route.remote, hello.source},
+                              hello.source_incarnation, hello.pool);
+  }
+  wire::Answer answer{.version = request.version,
+                      .depth = cache_.depth,
+                      .pool = cache_.pool_id,
+                      .incarnation = target->incarnation,
+                      .features = uint64_t{hello.features} & wire::kFeatures};
+  if (request.direct) {
+    // RDMA never passes through this end's software, so it is admitted now or not at all.
+    const Admission admission = target->admit(hello.recv_qpn, hello.source);
+    answer.status = admission.status;
+    answer.access = admission.access_for(hello);
+  } else if (is_redundant(request)) {
+    answer.status = wire::Status::joined;
+  }
+  return answer;
+}
+
+// Whether the two pools have a shared connection already, or the one that this end asked for wins.
+bool Acceptor::is_redundant(const Connection& request) {
+  const uint64_t peer = request.peer_pool;
+  for (Connection& other : cache_.all()) {
+    if (&other == &request || other.direct || other.is_closing() ||
+        !other.route.has_ends_of(request.route))
+      continue;
+    if (other.initiator != nullptr && other.initiator->peer.pool == peer &&
+        peer != cache_.pool_id) {
+      if (cache_.pool_id > peer) return true;
+      transport_.tx_flows.abandon_attempt(other);
+    } else if (other.is_open() && other.peer_pool == peer) {
+      if (request.hello.known_pool != cache_.pool_id) return true;
+      // The peer has no such connection, so this one may be dead.
+      transport_.scheduler.ping(other);
+    }
+  }
+  return false;
+}
+
+void Acceptor::expire(Connection& request) {
+  wire::Answer& answer = request.rejection.emplace(answer_for(request));
+  if (answer.status == wire::Status::ok) answer.status = wire::Status::busy;
+  cache_.destroy_later(request);
+}
+
+void Acceptor::accept(Connection& request, Time now) {
+  request.has_slot = true;
+  request.enter(Connection::State::connecting);
+  // Much may have changed while the request was held.
+  const wire::Answer answer = answer_for(request);
+  if (answer.status != wire::Status::ok) {
+    request.rejection = answer;
+    return cache_.destroy_later(request);
+  }
+  if (request.direct)
+    request.target = transport_.rx_flows.find(request.hello.service, request.hello.target);
+  request.access = answer.access;
+  request.since = now;
+  request.deadline = now + 2 * timeout_of(request.hello) + 1s;
+  transport_.housekeeping.schedule(request.deadline);
+  cache_.post(request.key, [this, answer](Connection& made) {
+    const RxEndpoint* target = made.target;
+    cache_.create_qp(made, target != nullptr ? target->pd : nullptr,
+                     target != nullptr
+                         ? std::clamp<uint32_t>(ctx_.device.limits().max_sge, 1, target->max_sge)
+                         : 1);
+    cache_.move_to_rts(made, made.hello.depth, made.peer_reads, made.peer_reads);
+    made.enter(Connection::State::accepted);
+    const CmOffer offer{made.ring.qp()->qp_num, made.peer_reads, made.peer_reads,
+                        wire::bytes_of(answer)};
+    cache_.sleep_in(made, [&] { made.id.accept(offer); });
+  });
+}
+
+}  // namespace verbshim

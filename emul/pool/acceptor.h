@@ -1,0 +1,30 @@
+#pragma once
+
+#include "emul/pool/connection_cache.h"
+
+namespace verbshim {
+
+// The passive side of a handshake. Its state is that of the connections that are held or not yet
+// open. The pool's lock guards it.
+class Acceptor {
+ public:
+  Acceptor(const DeviceContext& ctx, ConnectionCache& cache, Transport& transport)
+      : ctx_(ctx), cache_(cache), transport_(transport) {}
+
+  // Holds the request until it gets a slot, or rejects it, which sleeps.
+  void on_request(const CmEvent& event);
+  // The caller has taken a slot for a held request.
+  void accept(Connection& request, Time now);
+  // A held request has got no slot in time.
+  void expire(Connection& request);
+
+ private:
+  wire::Answer answer_for(Connection& request);
+  bool is_redundant(const Connection& request);
+
+  const DeviceContext& ctx_;
+  ConnectionCache& cache_;
+  Transport& transport_;
+};
+
+}  // namespace verbshim

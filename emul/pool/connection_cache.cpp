@@ -1,0 +1,248 @@
+#include "emul/pool/connection_cache.h"
+
+#include "common/log.h"
+#include "emul/transport/grh.h"
+
+namespace verbshim {
+namespace {
+
+// These are RC ack time-outs, as powers of two of 4.096 us. A shared connection that breaks loses
+// nothing, so it retries soon; on a direct one a break fails the RDMA in flight.
+constexpr uint8_t kSharedAckTimeout = 14;
+constexpr uint8_t kDirectAckTimeout = 16;
+constexpr auto kRetryAfterFault = 100ms;
+constexpr int kCqEntries = 16384;
+constexpr int kMaxReads = 16;
+
+// Frames are pinned, and a full pool must leave the program half of what it may lock.
+uint8_t frames_per_connection(const Options& options) {
+  const uint64_t affordable =
+      lockable_bytes() / 2 / options.pool_size / (uint64_t{2} * wire::kFrameBytes);
+  return static_cast<uint8_t>(
+      std::bit_floor(std::clamp<uint64_t>(affordable, wire::kMinDepth, wire::kMaxDepth)));
+}
+
+// What its queue pair needs beside the frames.
+ibv_qp_cap extra_capacity(const Connection& connection, uint32_t max_sge) {
+  if (!connection.direct) return {0, 0, 1, 1, 0};
+  return connection.active ? ibv_qp_cap{FrameRing::kMaxRequests, 0, max_sge, 1, 0}
+                           : ibv_qp_cap{0, wire::kMaxRts, 1, max_sge, 0};
+}
+
+int cq_entries(const Connection& connection) {
+  const ibv_qp_cap extra = extra_capacity(connection, 1);
+  return static_cast<int>(2 * connection.ring.depth + extra.max_send_wr + extra.max_recv_wr);
+}
+
+}  // namespace
+
+ConnectionCache::ConnectionCache(Engine& engine, Transport& transport)
+    : depth(frames_per_connection(engine.ctx().options)),
+      manager(engine.polling().lock),
+      quota(engine.ctx().device.name(), pool_id, [&engine] { engine.wake_background(); }),
+      engine_(engine),
+      device_(engine.ctx().device),
+      transport_(transport) {}
+
+Connection* ConnectionCache::find(ConnectionManager::Key key) const {
+  const auto index = static_cast<uint32_t>(key);
+  Connection* connection = index < connections_.size() ? connections_[index].get() : nullptr;
+  return connection != nullptr && connection->key == key ? connection : nullptr;
+}
+
+Connection* ConnectionCache::shared_for(const TxFlow& flow) const {
+  if (flow.peer.incarnation == 0 || flow.needs_direct()) return nullptr;
+  Connection* coming = nullptr;
+  for (Connection& connection : all()) {
+    if (connection.direct || connection.peer_pool != flow.peer.pool || connection.is_closing() ||
+        connection.is_broken() || connection.tx_streams.size() == wire::kMaxStreams ||
+        !connection.route.has_ends_of(flow.path().route)) {
+      continue;
+    }
+    if (connection.is_open()) return &connection;
+    coming = &connection;
+  }
+  return coming;
+}
+
+uint8_t ConnectionCache::max_reads() const {
+  const ibv_device_attr& limits = device_.limits();
+  return static_cast<uint8_t>(
+      std::min({kMaxReads, limits.max_qp_rd_atom, limits.max_qp_init_rd_atom}));
+}
+
+Connection& ConnectionCache::add() {
+  auto gap = std::find(connections_.begin(), connections_.end(), nullptr);
+  if (gap == connections_.end()) gap = connections_.emplace(gap);
+  *gap = std::make_unique<Connection>(device_, transport_.housekeeping, gap - connections_.begin(),
+                                      depth);
+  made_ = std::max(made_ + 1, 1U);
+  (*gap)->key = uint64_t{made_} << 32 | (*gap)->ring.index;
+  return **gap;
+}
+
+void ConnectionCache::post(ConnectionManager::Key key, Step step) {
+  manager.post(key, [this, key, step = std::move(step)] {
+    Connection* connection = find(key);
+    if (connection == nullptr || connection->is_broken()) return;
+    try {
+      step(*connection);
+    } catch (const std::exception& error) {
+      if (connection->is_broken()) return;
+      log(LogLevel::info, "%s: cannot connect with %s: %s", device_.name(),
+          connection->route.remote.text().c_str(), error.what());
+      if (connection->initiator != nullptr) {
+        transport_.tx_flows.abandon_attempt(*connection).retry_at =
+            Clock::now() + transport_.housekeeping.jitter(kRetryAfterFault);
+      }
+      connection->fail(nullptr);
+    }
+  });
+}
+
+void ConnectionCache::sleep_in(Connection& connection, const std::function<void()>& call) {
+  VERBSHIM_ASSERT(manager.is_running(connection.key));
+  manager.unlocked(call);
+  if (connection.is_broken()) fail(ECANCELED);
+}
+
+// Each connection gets a new queue pair, since the kernel rejects a number that it has just seen.
+void ConnectionCache::create_qp(Connection& connection, ibv_pd* direct_pd, uint32_t max_sge) {
+  std::vector<Engine::InternalCq>& cqs = engine_.internal_cqs();
+  size_t index = engine_.find_room(cq_entries(connection));
+  if (index == cqs.size()) {
+    const int size = std::min(kCqEntries, device_.limits().max_cqe);
+    engine_.add_internal_cq(manager.unlocked([&] { return engine_.create_internal_cq(size); }),
+                            size);
+    index = cqs.size() - 1;
+  }
+  connection.cq = index;
+  cqs[index].room -= cq_entries(connection);
+  if (connection.direct) {
+    connection.active ? connection.rendezvous_tx.enable()
+                      : connection.rendezvous_rx.enable(max_sge);
+  }
+  const bool started = connection.ring.start(manager.unlocked([&, cq = cqs[index].cq.get()] {
+    FrameRing::Resources made = connection.ring.create(connection.direct ? direct_pd : pd.get(), cq,
+                                                       extra_capacity(connection, max_sge));
+    move_to(connection, made.qp.get(), IBV_QPS_INIT, 0, 0);
+    // Nothing reads this before the first frame has come.
+    connection.grh = incoming_grh(device_, connection.route, connection.id.get()->port_num);
+    return made;
+  }));
+  engine_.counters().pinned_bytes.add(connection.ring.resources().frames->size());
+  engine_.counters().connections.add();
+  if (!started || connection.is_broken()) fail(EIO);
+}
+
+void ConnectionCache::move_to(Connection& connection, ibv_qp* qp, ibv_qp_state state,
+                              uint8_t reads_out, uint8_t reads_in) const {
+  ibv_qp_attr attr{};
+  const int mask = connection.id.attributes_for(state, attr);
+  // The kernel always offers remote write.
+  attr.qp_access_flags = connection.active ? 0 : connection.access & ~wire::Answer::kWrongQkey;
+  attr.max_rd_atomic = reads_out;
+  attr.max_dest_rd_atomic = reads_in;
+  attr.timeout = connection.direct ? kDirectAckTimeout : kSharedAckTimeout;
+  check(device_.modify(qp, attr, mask));
+}
+
+void ConnectionCache::move_to_rts(Connection& connection, uint8_t peer_depth, uint8_t reads_out,
+                                  uint8_t reads_in) {
+  connection.ring.take_credit(peer_depth);
+  // On iWARP the kernel moves the queue pair as it connects.
+  if (device_.is_iwarp()) return;
+  sleep_in(connection, [&] {
+    move_to(connection, connection.ring.qp(), IBV_QPS_RTR, reads_out, reads_in);
+    move_to(connection, connection.ring.qp(), IBV_QPS_RTS, reads_out, reads_in);
+    if (connection.active) connection.id.establish();
+  });
+}
+
+void ConnectionCache::mark_open(Connection& connection) {
+  const Time now = Clock::now();
+  connection.enter(Connection::State::open);
+  connection.since = connection.last_heard = connection.last_carried = now;
+  connection.deadline = kNever;
+  engine_.counters().connects.add();
+  // A flow to a live host does not time out while it waits for a slot, until it has had its tries.
+  for (TxFlow& flow : transport_.tx_flows.waiting) {
+    if (flow.key.address == connection.route.remote && flow.silences < TxFlow::kMaxSilences &&
+        flow.retry_at <= now) {
+      flow.deadline = std::max(flow.deadline, now + engine_.ctx().options.rd_timeout / 2);
+    }
+  }
+  transport_.scheduler.ready.push_back(connection);
+  transport_.housekeeping.request();
+  log(LogLevel::info, "%s: connected to %s over RC queue pair %u%s, with wire version %u",
+      device_.name(), connection.route.remote.text().c_str(), connection.ring.qp()->qp_num,
+      connection.direct ? ", for one flow" : "", connection.version);
+}
+
+void ConnectionCache::destroy_later(Connection& connection) {
+  connection.fail(nullptr);
+  manager.post(connection.key, [this, key = connection.key] { destroy(key); });
+  connection.is_being_destroyed = true;
+}
+
+void ConnectionCache::destroy_now(Connection& connection) {
+  connection.fail(nullptr);
+  manager.run_now(connection.key, [this, key = connection.key] { destroy(key); });
+}
+
+void ConnectionCache::destroy_if(const std::function<bool(const Connection&)>& is_doomed) {
+  // All of them stop before the lock is let go for the first.
+  for (Connection& connection : all()) {
+    if (is_doomed(connection)) connection.fail(nullptr);
+  }
+  for (size_t i = 0; i < connections_.size(); ++i) {
+    if (connections_[i] && is_doomed(*connections_[i])) destroy_now(*connections_[i]);
+  }
+}
+
+void ConnectionCache::destroy(ConnectionManager::Key key) noexcept {
+  Connection* const connection = find(key);
+  if (connection == nullptr) return;
+  // Only a lack of memory throws here, and the connection must go all the same.
+  const auto attempt = [](auto action) {
+    try {
+      action();
+    } catch (const std::exception&) {
+    }
+  };
+  connection->is_being_destroyed = true;
+  if (connection->initiator != nullptr) transport_.tx_flows.abandon_attempt(*connection);
+  FrameRing::Resources& resources = connection->ring.resources();
+  // A vendor's destroy may drop the frames that have arrived, or leave completions behind.
+  const auto drain = [&] {
+    if (resources.frames) engine_.drain();
+  };
+  attempt(drain);
+  // A device that refuses RDMA fails the queue pair, and no completion says why.
+  if (connection->target != nullptr && connection->flushed && !connection->had_error &&
+      !device_.is_iwarp()) {
+    connection->target->note_violation(connection->hello.recv_qpn);
+  }
+  connection->ring.stop_requests();
+  manager.unlocked([&, qp = std::move(resources.qp)]() mutable {
+    if (connection->rejection) connection->id.reject(wire::bytes_of(*connection->rejection));
+    if (qp && device_.is_iwarp()) connection->id.disconnect();
+    connection->id = {};
+    qp.reset();
+  });
+  attempt(drain);
+  attempt([&] { transport_.rx_flows.on_channel_lost(*connection); });
+  transport_.tx_flows.on_channel_lost(*connection);
+  if (resources.frames) {
+    engine_.counters().pinned_bytes.subtract(resources.frames->size());
+    engine_.counters().connections.subtract();
+    manager.unlocked([&] { resources.frames.reset(); });
+  }
+  if (connection->cq) engine_.internal_cqs()[*connection->cq].room += cq_entries(*connection);
+  if (connection->has_slot) quota.give_back();
+  connections_[connection->ring.index].reset();
+  // The pass sends what is now due, and gives the slot away.
+  transport_.housekeeping.request();
+}
+
+}  // namespace verbshim

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <ranges>
+
+#include "emul/cm/connection_quota.h"
+#include "emul/pool/connection.h"
+#include "emul/transport/transport.h"
+
+namespace verbshim {
+
+// Owns a pool's connections, their slots, and the threads that make and destroy them. The pool's
+// lock guards it, and is held in every call. Calls that say that they sleep let go of it meanwhile.
+class ConnectionCache {
+ public:
+  using Step = std::function<void(Connection&)>;
+
+  ConnectionCache(Engine& engine, Transport& transport);
+
+  const uint64_t pool_id = random_id();
+  const uint8_t depth;  // Frames of each connection, each way.
+  Owned<ibv_pd> pd;     // Of the shared connections. It is set once, when the pool opens.
+  ConnectionManager manager;
+  ConnectionQuota quota;
+
+  // Null if the completion's connection has gone.
+  [[nodiscard]] Connection* find(const ibv_wc& wc) const {
+    return connections_[FrameRing::index_of(wc)].get();
+  }
+  // A loop over this must neither sleep nor add a connection.
+  [[nodiscard]] auto all() const {
+    return connections_ | std::views::filter([](const auto& each) { return each != nullptr; }) |
+           std::views::transform([](const auto& each) -> Connection& { return *each; });
+  }
+  // A shared connection that the flow could use: an open one, or else one that is being made.
+  [[nodiscard]] Connection* shared_for(const TxFlow& flow) const;
+  // The RDMA reads that a connection has in flight at most, each way.
+  [[nodiscard]] uint8_t max_reads() const;
+
+  Connection& add();
+  // Queues a step, which is skipped if the connection has broken by then. One that throws breaks
+  // it.
+  void post(ConnectionManager::Key key, Step step);
+  [[gnu::noinline]] void mark_open(Connection& connection);
+
+  // These are for steps. They sleep, and throw if the connection breaks meanwhile.
+  void sleep_in(Connection& connection, const std::function<void()>& call);
+  // A direct connection's queue pair goes in `direct_pd`. It gets its receives, and is left in
+  // INIT.
+  void create_qp(Connection& connection, ibv_pd* direct_pd, uint32_t max_sge);
+  void move_to_rts(Connection& connection, uint8_t peer_depth, uint8_t reads_out, uint8_t reads_in);
+
+  void destroy_later(Connection& connection);
+  // These sleep, so they are never called inside a poll.
+  void destroy_now(Connection& connection);
+  void destroy_if(const std::function<bool(const Connection&)>& is_doomed);
+
+ private:
+  [[nodiscard]] Connection* find(ConnectionManager::Key key) const;
+  void destroy(ConnectionManager::Key key) noexcept;
+  void move_to(Connection& connection, ibv_qp* qp, ibv_qp_state state, uint8_t reads_out,
+               uint8_t reads_in) const;
+
+  Engine& engine_;
+  const Device& device_;
+  Transport& transport_;
+  std::vector<std::unique_ptr<Connection>> connections_;  // With gaps; a wr_id holds the index.
+  uint32_t made_ = 0;
+};
+
+// An XRC SRQ's number selects one port, so that the port makes the number unique on its host.
+inline uint8_t port_choices(wire::Service service) { return service == wire::Service::rd ? 4 : 1; }
+
+}  // namespace verbshim

@@ -1,0 +1,213 @@
+#include "emul/pool/connector.h"
+
+namespace verbshim {
+namespace {
+
+// The kernel waits over four seconds before it repeats a lost request, so the pool asks again
+// itself.
+constexpr Clock::duration kMinAnswerTimeout = 250ms;
+constexpr Clock::duration kMaxAnswerTimeout = 4s;
+constexpr auto kRetryWhenBusy = 10ms;
+constexpr Clock::duration kSlowestHandshake = 1s;
+constexpr int kNoListener = 8;  // InfiniBand's "invalid service ID".
+
+template <typename Integer>
+Integer in_milliseconds(Clock::duration span) {
+  return static_cast<Integer>(
+      std::clamp<int64_t>(span / 1ms, 0, std::numeric_limits<Integer>::max()));
+}
+
+void try_next_port(TxFlow& flow) {
+  do {
+    flow.peer.port_choice = (flow.peer.port_choice + 1) % port_choices(flow.sender.service);
+  } while ((flow.absent_ports >> flow.peer.port_choice & 1) != 0);
+}
+
+}  // namespace
+
+void Connector::start(TxFlow& flow, CmChannel& channel, Time now) {
+  bool has_slot = true;
+  const ScopeExit on_failure([&] {
+    if (has_slot) cache_.quota.give_back();
+  });
+  Connection& connection = cache_.add();
+  connection.has_slot = std::exchange(has_slot, false);
+  connection.enter(Connection::State::connecting);
+  connection.active = true;
+  connection.direct = flow.needs_direct();
+  connection.owner = connection.direct ? &flow.sender : nullptr;
+  connection.route = flow.path().route;
+  connection.peer_pool = flow.peer.pool;
+  connection.initiator = &flow;
+  connection.since = now;
+  connection.deadline = now + kMaxAnswerTimeout;
+  List<TxFlow, Queued>::remove(flow);
+  flow.channel = &connection;
+  flow.enter(TxFlow::State::connecting);
+  flow.deadline = std::min(flow.deadline, now + ctx_.options.rd_timeout);
+  transport_.housekeeping.schedule(std::min(connection.deadline, flow.deadline));
+
+  const uint8_t traffic_class = flow.path().attr.grh.traffic_class;
+  const uint16_t port = port_for(ctx_.options.pool_ports, flow.key.number, flow.peer.port_choice);
+  cache_.post(connection.key, [this, &channel, traffic_class, port](Connection& made) {
+    cache_.sleep_in(made, [&] {
+      made.id = CmId(channel, ctx_.device, made.key);
+      if (traffic_class != 0) made.id.set_traffic_class(traffic_class);
+      made.id.resolve_address(made.route, port);
+    });
+  });
+}
+
+void Connector::on_event(Connection& connection, const CmEvent& event) {
+  const bool is_attempt = connection.initiator != nullptr;
+  switch (event.type) {
+    case RDMA_CM_EVENT_ADDR_RESOLVED:
+      if (!connection.id.is_on(ctx_.device)) fail(ENODEV);
+      return cache_.sleep_in(connection, [&] { connection.id.resolve_route(); });
+    case RDMA_CM_EVENT_ROUTE_RESOLVED:
+      return send_request(connection);
+    case RDMA_CM_EVENT_CONNECT_RESPONSE:
+    case RDMA_CM_EVENT_ESTABLISHED:
+      if (is_attempt) on_accepted(connection, event);
+      return;
+    case RDMA_CM_EVENT_ADDR_CHANGE:
+    case RDMA_CM_EVENT_TIMEWAIT_EXIT:
+      return;
+    default:
+      return is_attempt ? on_rejected(connection, event) : connection.fail(nullptr);
+  }
+}
+
+void Connector::send_request(Connection& connection) try {
+  cache_.create_qp(connection, connection.initiator->sender.pd,
+                   connection.initiator->sender.queue.max_sge());
+  const TxFlow& flow = *connection.initiator;
+  const Clock::duration timeout = std::min(
+      std::max(kMinAnswerTimeout, 4 * handshake_time_) * (1 << flow.silences), kMaxAnswerTimeout);
+  connection.made_for_rdma =
+      !flow.unsent.empty() && (flow.unsent.front().traits & SendWqe::kRdma) != 0;
+  connection.rdma_qkey = flow.unsent.empty() ? 0 : flow.unsent.front().record.qkey;
+  connection.hello = {.service = flow.sender.service,
+                      .direct = static_cast<uint8_t>(connection.direct),
+                      .pool = cache_.pool_id,
+                      .known_pool = flow.peer.pool,
+                      .source_incarnation = flow.sender.incarnation,
+                      .source = flow.sender.number,
+                      .target = flow.key.number,
+                      .recv_qpn = flow.sender.recv_qpn,
+                      .waited_ms = in_milliseconds<uint32_t>(Clock::now() - flow.since),
+                      .qkey = connection.rdma_qkey,
+                      .timeout_ms = in_milliseconds<uint16_t>(timeout),
+                      .depth = cache_.depth,
+                      .features = wire::kFeatures};
+  const CmOffer offer{connection.ring.qp()->qp_num, cache_.max_reads(), cache_.max_reads(),
+                      wire::bytes_of(connection.hello)};
+  cache_.sleep_in(connection, [&] { connection.id.connect(offer); });
+  connection.since = Clock::now();
+  connection.deadline = connection.since + timeout;
+  transport_.housekeeping.request();
+} catch (const std::exception& error) {
+  // Soft-iWARP makes its TCP connection inside the call, and so has no event for this.
+  if (connection.is_broken() || !ctx_.device.is_iwarp() || errno_of(error) != ECONNREFUSED) throw;
+  on_absent(connection, false);
+}
+
+// Returns false if the one who answered is not the one that the flow's messages were meant for.
+bool Connector::recognise(TxFlow& flow, const wire::Answer& answer) {
+  Peer& peer = flow.peer;
+  flow.absent_ports = flow.silences = 0;
+  if (peer.incarnation != 0 && peer.incarnation != answer.incarnation) {
+    flows_.give_up(flow, "another queue pair has its number now");
+    return false;
+  }
+  peer.incarnation = answer.incarnation;
+  peer.pool = answer.pool;
+  peer.speaks_rd = true;
+  flow.failed = false;
+  return true;
+}
+
+void Connector::on_accepted(Connection& connection, const CmEvent& event) {
+  const auto answer = wire::parse<wire::Answer>(event.data());
+  if (!answer || answer->version < wire::kMinVersion || answer->version > wire::kMaxVersion ||
+      answer->status != wire::Status::ok || answer->depth < wire::kMinDepth ||
+      answer->depth > wire::kMaxDepth) {
+    return on_absent(connection, false);
+  }
+  if (!recognise(*connection.initiator, *answer)) return;
+  connection.version = answer->version;
+  connection.peer_pool = answer->pool;
+  connection.access = answer->access;
+  connection.deadline = Clock::now() + kMaxAnswerTimeout;
+  handshake_time_ += (Clock::now() - connection.since - handshake_time_) / 4;
+  cache_.move_to_rts(connection, answer->depth,
+                     std::min(cache_.max_reads(), event.peer_responder_resources),
+                     cache_.max_reads());
+  TxFlow& flow = *connection.initiator;
+  connection.tx_streams.reserve(1);
+  flows_.detach(flow);
+  // The peer waits for this first frame, with which the first messages travel.
+  connection.must_send = true;
+  cache_.mark_open(connection);
+  flows_.attach(flow, connection);
+  transport_.transmit();
+}
+
+void Connector::on_rejected(Connection& connection, const CmEvent& event) {
+  const auto answer = wire::parse<wire::Answer>(event.data());
+  if (!answer) {
+    const bool nobody_listens = ctx_.device.is_iwarp() ? event.status == -ECONNREFUSED
+                                                       : event.type == RDMA_CM_EVENT_REJECTED &&
+                                                             event.status == kNoListener;
+    return nobody_listens ? on_absent(connection, false) : on_silence(connection);
+  }
+  TxFlow& flow = *connection.initiator;
+  switch (answer->status) {
+    case wire::Status::gone:
+      // With an incarnation, the listener had the endpoint, and it takes nothing any more.
+      if (answer->incarnation != 0) flow.peer.speaks_rd = true;
+      return on_absent(connection, answer->incarnation != 0);
+    case wire::Status::invalid:
+      return flows_.fail(flow, IBV_WC_REM_INV_REQ_ERR);
+    case wire::Status::denied:
+      return flows_.give_up(flow, "its pool_allow does not admit this address");
+    case wire::Status::bad_version:
+      return flows_.give_up(flow, "it speaks no version of the protocol that this release does");
+    case wire::Status::joined:
+    case wire::Status::busy:
+    case wire::Status::not_ready:
+      break;
+    default:
+      return on_silence(connection);
+  }
+  if (!recognise(flows_.abandon_attempt(connection), *answer)) return;
+  flow.deadline = kNever;
+  flow.retry_at = Clock::now() + transport_.housekeeping.jitter(kRetryWhenBusy + handshake_time_);
+  if (answer->status == wire::Status::not_ready) flows_.stall(flow, answer->status, 0);
+}
+
+void Connector::on_absent(Connection& connection, bool on_every_port) {
+  TxFlow& flow = flows_.abandon_attempt(connection);
+  flow.absent_ports |= 1 << flow.peer.port_choice;
+  if (!on_every_port && std::popcount(flow.absent_ports) < port_choices(flow.sender.service))
+    return try_next_port(flow);
+  if (!on_every_port && flow.sender.service == wire::Service::xrc)
+    return flows_.fail(flow, IBV_WC_REM_INV_REQ_ERR);
+  flows_.give_up(flow, "nothing there listens for its number");
+}
+
+void Connector::on_silence(Connection& connection) {
+  TxFlow& flow = flows_.abandon_attempt(connection);
+  flow.silences = std::min<uint8_t>(flow.silences + 1, TxFlow::kMaxSilences);
+  flow.retry_at =
+      Clock::now() + transport_.housekeeping.jitter(kRetryWhenBusy * (1 << flow.silences));
+  // The peer may only be slow, and asking again too soon would slow it further.
+  handshake_time_ =
+      std::clamp<Clock::duration>(2 * handshake_time_, kMinAnswerTimeout / 4, kSlowestHandshake);
+  // A dead host must not stay at the head of the queue.
+  flows_.wait_for_channel(flow);
+  // On iWARP the port may belong to some TCP service that will never answer.
+  if (ctx_.device.is_iwarp() && flow.silences > 1) try_next_port(flow);
+}
+
+}  // namespace verbshim

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "emul/cm/listeners.h"
+#include "emul/pool/connection_cache.h"
+
+namespace verbshim {
+
+// The active side of a handshake. It owns the estimate of how long one takes, and each flow's
+// choice of port and its retries. The pool's lock guards it.
+class Connector {
+ public:
+  Connector(const DeviceContext& ctx, ConnectionCache& cache, Transport& transport)
+      : ctx_(ctx), cache_(cache), transport_(transport), flows_(transport.tx_flows) {}
+
+  [[nodiscard]] Clock::duration handshake_time() const { return handshake_time_; }
+  // Begins a connection for the flow. The caller has taken a slot.
+  void start(TxFlow& flow, CmChannel& channel, Time now);
+  // A step for any event but a connection request, on either side.
+  void on_event(Connection& connection, const CmEvent& event);
+  // The attempt has timed out, or failed with no word from a pool.
+  void on_silence(Connection& connection);
+
+ private:
+  void send_request(Connection& connection);
+  void on_accepted(Connection& connection, const CmEvent& event);
+  void on_rejected(Connection& connection, const CmEvent& event);
+  void on_absent(Connection& connection, bool on_every_port);
+  bool recognise(TxFlow& flow, const wire::Answer& answer);
+
+  const DeviceContext& ctx_;
+  ConnectionCache& cache_;
+  Transport& transport_;
+  TxFlowTable& flows_;
+  Clock::duration handshake_time_{};  // A moving average.
+};
+
+}  // namespace verbshim

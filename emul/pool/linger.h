@@ -1,0 +1,35 @@
+#pragma once
+
+#include "emul/pool/connection_cache.h"
+
+namespace verbshim {
+
+// A program may destroy its queue pair, or exit, straight after its last message. This makes it
+// wait, for rd_linger at most, while the pool still owes its peers a send or an ack. It owns the
+// list of senders, which the pool's lock guards. Its calls are made without that lock.
+class Linger : NonCopyable {
+ public:
+  Linger(Engine& engine, ConnectionCache& cache, TxScheduler& scheduler)
+      : engine_(engine), cache_(cache), scheduler_(scheduler) {}
+
+  List<TxEndpoint, Registered> senders;
+
+  // Waits do nothing, and exit() does not wait for this pool, but between these two calls.
+  void start();
+  void stop();
+  // For the sends of `sender`, which may be null, and for all acks.
+  void wait_for(const TxEndpoint* sender);
+  // For the sends from this memory region.
+  void wait_for_region(uint32_t lkey);
+
+ private:
+  static void at_exit();
+  void wait(const std::function<bool(const TxEndpoint&)>& is_awaited, bool for_acks);
+
+  Engine& engine_;
+  ConnectionCache& cache_;
+  TxScheduler& scheduler_;
+  std::atomic<bool> started_{false};
+};
+
+}  // namespace verbshim

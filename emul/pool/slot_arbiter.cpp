@@ -1,0 +1,116 @@
+#include "emul/pool/slot_arbiter.h"
+
+namespace verbshim {
+namespace {
+
+// A connection that is in use keeps its slot for a turn, which is long against the cost of making
+// it.
+constexpr Clock::duration kMinTurn = 20ms;
+constexpr int kHandshakesInATurn = 4;
+constexpr auto kQuietBeforeIdle = 4ms;
+constexpr auto kRecheck = 5ms;
+
+bool is_idle(const Connection& connection, Time now) {
+  // The passive end of a direct connection does not see the RDMA that it carries.
+  return connection.target == nullptr && now - connection.last_carried >= kQuietBeforeIdle &&
+         !connection.any_flow([](const TxFlow& flow) { return flow.has_work() && !flow.paused; });
+}
+
+}  // namespace
+
+void SlotArbiter::run(CmChannel& channel, bool owes_a_slot, Time now) {
+  // Attempts leave room for peers' requests, and those at silent hosts leave room for the others.
+  const uint32_t size = engine_.ctx().options.pool_size;
+  std::array<int64_t, 2> attempts_left{std::max(size / 2, 1U), std::max(size / 4, 1U)};
+  std::vector<Connection*> requests;
+  for (Connection& connection : cache_.all()) {
+    if (connection.state() == Connection::State::held) requests.push_back(&connection);
+    if (const TxFlow* flow = connection.initiator) {
+      --attempts_left[flow->silences != 0 ? 1 : 0];
+    } else if (connection.active && connection.is_broken() && connection.deadline <= now) {
+      // An attempt that has timed out keeps its slot for as long as its call sleeps.
+      --attempts_left[1];
+    }
+  }
+  std::ranges::sort(requests, std::ranges::greater(), &Connection::since);
+
+  uint32_t wanted = 0;
+  const Connection* oldest_unserved = nullptr;
+  const auto serve_requests_before = [&](Time time) {
+    for (; !requests.empty() && requests.back()->since <= time; requests.pop_back()) {
+      Connection& request = *requests.back();
+      // A process that talks to itself needs both ends at once.
+      const uint32_t limit =
+          std::max(size, cache_.quota.is_shared_with(request.peer_pool) ? 2U : 1U);
+      if (wanted == 0 && cache_.quota.take(limit)) {
+        acceptor_.accept(request, now);
+        continue;
+      }
+      ++wanted;
+      if (oldest_unserved == nullptr) oldest_unserved = &request;
+    }
+  };
+
+  // Serving one flow may move others, so the loop is over a copy. None is freed meanwhile.
+  std::vector<TxFlow*> flows;
+  for (TxFlow& flow : transport_.tx_flows.waiting) flows.push_back(&flow);
+  for (TxFlow* flow : flows) {
+    serve_requests_before(flow->since);
+    if (flow->state != TxFlow::State::waiting) continue;
+    if ((flow->stalls == 0 || flow->retry_at <= now) && transport_.tx_flows.try_to_join(*flow))
+      continue;
+    if (flow->retry_at > now) {
+      transport_.housekeeping.schedule(flow->retry_at);
+      continue;
+    }
+    if (cache_.shared_for(*flow) != nullptr || attempts_left[flow->silences != 0 ? 1 : 0]-- <= 0)
+      continue;
+    if (wanted == 0 && cache_.quota.take(size)) {
+      connector_.start(*flow, channel, now);
+    } else {
+      ++wanted;
+    }
+  }
+  serve_requests_before(kNever);
+
+  if (wanted != 0) {
+    transport_.housekeeping.schedule(now + kRecheck);
+    cache_.quota.ask_others(wanted, now.time_since_epoch() / kMinTurn);
+  }
+  if (wanted != 0 || owes_a_slot) evict(std::max(wanted, 1U), oldest_unserved, now);
+}
+
+void SlotArbiter::evict(uint32_t wanted, const Connection* oldest_request, Time now) {
+  const Clock::duration turn = std::max(kMinTurn, kHandshakesInATurn * connector_.handshake_time());
+  std::vector<Connection*> candidates;
+  Connection* youngest_attempt = nullptr;
+  bool any_will_leave = false;
+  for (Connection& connection : cache_.all()) {
+    if (!connection.has_slot) continue;
+    if (const TxFlow* flow = connection.initiator) {
+      if (youngest_attempt == nullptr || flow->since > youngest_attempt->initiator->since)
+        youngest_attempt = &connection;
+      continue;
+    }
+    any_will_leave = true;
+    if (connection.is_closing() || connection.is_broken()) {
+      wanted -= std::min(wanted, 1U);
+    } else if (connection.is_open() &&
+               (is_idle(connection, now) || now - connection.since >= turn)) {
+      candidates.push_back(&connection);
+    }
+  }
+  std::ranges::sort(candidates, {}, [](const Connection* each) {
+    return std::pair(each->last_carried, each->since);
+  });
+  for (Connection* connection : candidates | std::views::take(wanted)) {
+    engine_.counters().evictions.add();
+    transport_.scheduler.close(*connection);
+  }
+  if (!any_will_leave && oldest_request != nullptr && youngest_attempt != nullptr &&
+      youngest_attempt->initiator->since > oldest_request->since) {
+    transport_.tx_flows.abandon_attempt(*youngest_attempt);
+  }
+}
+
+}  // namespace verbshim

@@ -1,0 +1,110 @@
+#include "emul/pool/watchdog.h"
+
+namespace verbshim {
+namespace {
+
+// A broken connection waits this long for the device to say how its RDMA ended.
+constexpr auto kFlushTimeout = 500ms;
+// A shared connection that is cut loses nothing, so a silent peer holds up an eviction only
+// briefly.
+constexpr Clock::duration kSilenceWhileClosing = 2s;
+constexpr Clock::duration kMaxCheckInterval = 1s;
+// Frames queue behind payloads, so silence means less while one is in flight.
+constexpr uint32_t kSlowestBytesPerSecond = 1 << 20;
+
+Clock::duration time_for_payloads(const Connection& connection) {
+  uint64_t bytes = 0;
+  for (const auto& receive : connection.rendezvous_rx.receives()) bytes += receive.length;
+  if (const TxFlow* flow = connection.direct_flow()) {
+    for (const SendWqe& wqe : flow->unacked) bytes += wqe.record.length;
+    for (const SendWqe& wqe : flow->on_device) bytes += wqe.record.length;
+  }
+  return std::chrono::seconds(bytes / kSlowestBytesPerSecond);
+}
+
+// Only the completions of a passive connection tell whether it failed for that reason.
+bool may_have_refused_rdma(const Connection& connection) {
+  return connection.target != nullptr && connection.ring.qp() != nullptr && !connection.flushed &&
+         !connection.had_error;
+}
+
+// On irdma a peer's disconnect can overtake the flushes of the failure that caused it.
+Clock::duration time_for_flushes(const Device& device, const Connection& connection) {
+  if (connection.ring.requests() != 0) return kFlushTimeout;
+  if (device.is_iwarp() || !may_have_refused_rdma(connection)) return 0ms;
+  ibv_qp_attr attr{};
+  ibv_qp_init_attr init{};
+  // mana cannot say, so each of its connections waits a little.
+  if (device.query(connection.ring.qp(), attr, IBV_QP_STATE, init) != 0) return 20ms;
+  return attr.qp_state == IBV_QPS_ERR ? kFlushTimeout : 0ms;
+}
+
+}  // namespace
+
+void Watchdog::run(Time now) {
+  for (Connection& connection : cache_.all()) {
+    if (connection.is_open()) {
+      check_open(connection, now);
+    } else if (connection.is_broken()) {
+      // An attempt that a step has broken still has its initiator.
+      if (connection.initiator != nullptr) transport_.tx_flows.abandon_attempt(connection);
+    } else if (now < connection.deadline) {
+      transport_.housekeeping.schedule(connection.deadline);
+    } else if (connection.state() == Connection::State::held) {
+      acceptor_.expire(connection);
+    } else {
+      connection.initiator != nullptr ? connector_.on_silence(connection)
+                                      : connection.fail(nullptr);
+    }
+    if (connection.is_broken() && !connection.is_being_destroyed) check_broken(connection, now);
+  }
+}
+
+void Watchdog::check_broken(Connection& connection, Time now) {
+  if (connection.flush_deadline == kNever) {
+    connection.ring.stop_requests();
+    connection.flush_deadline = now + time_for_flushes(ctx_.device, connection);
+  }
+  const bool awaits_cause = may_have_refused_rdma(connection);
+  if (now >= connection.flush_deadline || (connection.ring.requests() == 0 && !awaits_cause))
+    return cache_.destroy_later(connection);
+  transport_.housekeeping.schedule(awaits_cause ? now + 1ms : connection.flush_deadline);
+}
+
+void Watchdog::check_open(Connection& connection, Time now) {
+  const Options& options = ctx_.options;
+  const bool expects_frames = connection.is_closing() || !connection.rendezvous_rx.empty() ||
+                              connection.any_flow(std::mem_fn(&TxFlow::has_work));
+  // Silence counts from the last check at which nothing was expected.
+  if (std::exchange(connection.heard, false) || !expects_frames) connection.last_heard = now;
+  if (std::exchange(connection.carried, false)) connection.last_carried = now;
+  const auto interval =
+      std::min<Clock::duration>({kMaxCheckInterval, options.rd_timeout / 8,
+                                 std::max<Clock::duration>(options.pool_idle / 2, 1ms)});
+  transport_.housekeeping.schedule(now + interval);
+
+  if (connection.is_outdated()) return connection.fail("its queue pair has changed");
+  if (!expects_frames) {
+    // The active end of a direct connection knows better whether it is in use.
+    const auto max_idle = (connection.target != nullptr ? 2 : 1) * options.pool_idle;
+    if (now - connection.last_carried >= max_idle) transport_.scheduler.close(connection);
+    return;
+  }
+
+  const Clock::duration silence = now - connection.last_heard;
+  Clock::duration limit = options.rd_timeout / 2 + time_for_payloads(connection);
+  if (connection.is_closing() && !connection.direct) limit = std::min(limit, kSilenceWhileClosing);
+  if (silence >= limit) {
+    for (TxFlow* flow : connection.tx_streams) {
+      if (flow == nullptr || !flow->has_work()) continue;
+      flow->deadline = std::max(std::min(flow->deadline, now - limit + options.rd_timeout),
+                                now + options.rd_timeout / 4);
+    }
+    connection.fail("the peer is silent");
+  } else if (silence >= interval && connection.last_ping < connection.last_heard + interval) {
+    connection.last_ping = now;
+    transport_.scheduler.ping(connection);
+  }
+}
+
+}  // namespace verbshim

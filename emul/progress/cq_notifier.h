@@ -1,0 +1,77 @@
+#pragma once
+
+#include <memory>
+
+#include "emul/context/device_context.h"
+#include "emul/progress/reactor.h"
+
+namespace verbshim {
+
+// Makes a real, solicited completion on one of the program's CQs, by a message over a loopback
+// connection. That is the only way to raise an event on the CQ's channel. If the connection is
+// missing or broken, the background thread makes one, or else flushes a receive, so that the data
+// path never sleeps.
+class CqNotifier final : private Watcher, NonCopyable {
+ public:
+  // Entries of the CQ that notifications may take after their emulated completions were polled.
+  static constexpr uint32_t kMaxLateEntries = 4;
+
+  CqNotifier(DeviceContext& ctx, ibv_cq* cq);
+  ~CqNotifier();
+
+  // These may sleep, so the caller holds no data-path lock.
+
+  // Count the queue pairs whose emulated completions go to the CQ.
+  void acquire();
+  void release();
+  // Lets go of the CQ so that it can be destroyed.
+  void disconnect();
+  // From now on the completions go to `cq`, which has the same channel.
+  void move_to(ibv_cq* cq);
+  // These wait, briefly, until every notification has made its completion. The first drops one that
+  // has not been sent, and the second returns whether any is left to be polled.
+  void cancel_or_await();
+  bool await_delivery();
+
+  // These do not.
+
+  // `awaited` is whether the program is known to have armed the CQ.
+  void notify(bool awaited);
+  // The address of this object is a wr_id that no program has a reason to use.
+  [[nodiscard]] uint64_t wr_id() const { return reinterpret_cast<uintptr_t>(this); }
+  // The program's poll has found that wr_id. Returns false if no notification accounts for it.
+  bool note_polled();
+
+ private:
+  struct Connection;
+
+  Time on_wake(Time now) override;
+  void connect();
+  bool send();
+  bool reap();
+  bool flush();
+
+  DeviceContext& ctx_;
+  const Device& device_;
+  const bool has_channel_;
+
+  Lock setup_;  // Guards `users_`, and is held while that starts or ends the watch.
+  unsigned users_ = 0;
+  // Held while `connection_` is replaced, and guards the next three fields. Taken after `setup_`.
+  Lock connecting_;
+  ibv_cq* cq_;
+  Owned<ibv_pd> flush_pd_;
+  Owned<ibv_qp> flushed_;
+
+  Lock lock_;  // Guards everything below. Taken after the CQ's lock.
+  Reactor* reactor_ = nullptr;
+  std::unique_ptr<Connection> connection_;
+  bool broken_ = false;
+  int in_flight_ = 0;
+  unsigned unpolled_ = 0;  // A failed notification may never be polled.
+  bool owed_ = false;      // One could not be sent.
+  bool awaited_ = false;
+  bool warned_ = false;
+};
+
+}  // namespace verbshim

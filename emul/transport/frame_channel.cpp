@@ -1,0 +1,59 @@
+#include "emul/transport/frame_channel.h"
+
+#include "common/log.h"
+
+namespace verbshim {
+
+void FrameChannel::fail(const char* why) {
+  if (is_broken()) return;
+  enter(State::broken);
+  if (why != nullptr) {
+    log(LogLevel::info, "%s: the connection with %s broke: %s", device_.name(),
+        route.remote.text().c_str(), why);
+  }
+  housekeeping_.request();
+}
+
+void FrameChannel::count_data_frame(uint64_t messages) {
+  ++data_sent;
+  if (messages >= kEagerFrames) {
+    streaming = kEagerFrames;
+  } else if (streaming != 0) {
+    --streaming;
+  }
+}
+
+void FrameChannel::write_acks(wire::Writer& writer) {
+  // The header's count of receives covers these, so they cannot wait for another frame.
+  if (rendezvous_rx.has_unsent_cts()) rendezvous_rx.write_cts(writer);
+  while (!acks_due.empty() && writer.room() >= sizeof(wire::Ack)) {
+    RxStream& stream = acks_due.pop_front();
+    wire::Ack ack{wire::Kind::ack, wire::Status::ok, stream.id,
+                  stream.flow != nullptr ? stream.flow->expected : stream.next, stream.window};
+    // A stop acknowledges all that came before it, so it waits for the payloads.
+    if (stream.stop != wire::Status::ok && !stream.stop_sent && rendezvous_rx.empty()) {
+      stream.stop_sent = true;
+      ack.status = stream.stop;
+      ack.window = stream.admission.rnr_timer;
+      if (stream.resume) acks_due.push_back(stream);
+    }
+    writer.write(ack);
+  }
+}
+
+bool FrameChannel::send_frame(uint32_t bytes) {
+  const uint8_t header_flags = flags;
+  const bool signalled = flags != 0 || must_confirm_;
+  if (signalled) [[unlikely]] {
+    flags_sent = flags &= ~wire::FrameHeader::kPing;
+    if (std::exchange(must_confirm_, false)) unconfirmed_ = ring.frames_sent() + 1;
+  }
+  data_unanswered = 0;
+  // A full frame may have left acks behind.
+  must_send = !acks_due.empty();
+  if (ring.send_frame(bytes, data_seen, header_flags, signalled)) return true;
+  fail("the device refused a send");
+  return false;
+}
+
+}  // namespace verbshim

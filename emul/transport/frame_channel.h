@@ -1,0 +1,130 @@
+#pragma once
+
+#include "emul/transport/housekeeping.h"
+#include "emul/transport/rendezvous.h"
+
+namespace verbshim {
+
+struct ReadyToSend;  // Tags channels that may have a frame to send.
+struct AckDelayed;   // Tags channels whose acks wait for a reply to ride on.
+
+// All that flows see of a connection: streams, which share its frames. A shared channel lives in
+// the plugin's PD and carries any flow between two pools. A direct one lives in the programs' PDs
+// and carries one flow, so that a bad key breaks nothing else. The pool's lock guards it.
+class FrameChannel : public Link<ReadyToSend>, public Link<AckDelayed> {
+ public:
+  // A channel only moves down this list.
+  enum class State : uint8_t {
+    held,        // A peer's request that waits for a connection slot.
+    connecting,  // It has a slot.
+    accepted,    // It opens at the peer's first frame, which on iWARP must come first.
+    open,
+    broken,  // It sends nothing more, and waits to be destroyed.
+  };
+
+  FrameChannel(const Device& device, Housekeeping& housekeeping, uint32_t index, uint8_t depth)
+      : ring(device, index, depth), device_(device), housekeeping_(housekeeping) {}
+
+  FrameRing ring;
+  bool active = false;  // This end asked for it.
+  bool direct = false;
+  uint8_t version = wire::kMinVersion;
+  Route route;
+  uint64_t peer_pool = 0;
+
+  // The TxFlowTable and the FrameWriter write these.
+  std::vector<TxFlow*> tx_streams;  // By stream; null where a flow has left.
+  List<TxFlow, Queued> ready;       // The flows that have something to send, served in turn.
+  TxFlow* initiator = nullptr;      // The flow that it is being made for.
+  RendezvousTx rendezvous_tx;
+  uint32_t backlog = 0;        // Roughly, the bytes that wait for a frame.
+  uint8_t data_sent = 0;       // Frames with a message or an RTS. It wraps.
+  uint8_t data_answered = 0;   // Those of them that the peer has seen.
+  uint8_t streaming = 0;       // So many more frames count as part of a stream of messages.
+  uint8_t flags = 0;           // For the next frame's header.
+  uint8_t flags_sent = 0;      // Those that have gone out.
+  bool must_send = false;      // Even an empty frame.
+  uint8_t access = 0;          // What the passive end of a direct channel allows RDMA to do,
+  uint32_t rdma_qkey = 0;      // with this Q_Key.
+  bool made_for_rdma = false;  // So `access` is as fresh as can be, until RDMA is first posted.
+
+  // The RxFlowTable and the Transport write these.
+  std::vector<std::unique_ptr<RxStream>> rx_streams;  // By stream, with gaps.
+  List<RxStream, AckDue> acks_due;
+  RxEndpoint* target = nullptr;  // At the passive end of a direct channel, whose PD it is in.
+  RendezvousRx rendezvous_rx;
+  std::array<std::byte, kGrhBytes> grh{};  // What goes in front of each RD message.
+  uint8_t data_seen = 0;                   // Frames with a message or an RTS. It wraps.
+  uint8_t data_unanswered = 0;             // Those of them since this end's last frame.
+  uint8_t peer_flags = 0;
+  bool distrusted = false;  // A frame was not handled whole, so no later one may be.
+  bool flushed = false;     // Some request completed as flushed.
+  bool had_error = false;   // Some request failed for a reason of its own.
+  bool heard = false;       // From the peer, since the Watchdog last cleared it.
+  bool carried = false;     // Data, likewise.
+
+  [[nodiscard]] State state() const { return state_; }
+  [[nodiscard]] bool is_open() const { return state_ == State::open; }
+  [[nodiscard]] bool is_broken() const { return state_ == State::broken; }
+  [[nodiscard]] bool is_closing() const { return (flags & wire::FrameHeader::kClosing) != 0; }
+  void enter(State next) {
+    VERBSHIM_ASSERT(next > state_);
+    state_ = next;
+  }
+  // Breaks it, which is safe inside a poll. `why` is null for an end that is no surprise.
+  [[gnu::noinline]] void fail(const char* why);
+  // Whether any of its flows meets the condition.
+  template <typename Condition>
+  [[nodiscard]] bool any_flow(Condition condition) const {
+    return std::ranges::any_of(
+        tx_streams, [&](const TxFlow* flow) { return flow != nullptr && condition(*flow); });
+  }
+  [[nodiscard]] TxFlow* direct_flow() const {
+    return direct && !tx_streams.empty() ? tx_streams.front() : nullptr;
+  }
+
+  // Whether a frame of data should go now. Otherwise messages wait, and share a later one.
+  [[nodiscard]] bool wants_data() const {
+    return uint8_t(data_sent - data_answered) <
+               (streaming != 0 ? kEagerFramesInAStream : kEagerFrames) ||
+           backlog >= wire::kMaxEager;
+  }
+  void count_data_frame(uint64_t messages);
+  // Whether a frame must go now, with or without data.
+  [[nodiscard]] bool is_frame_due() const {
+    return must_send || flags != flags_sent || data_unanswered > 1 || must_return_credit();
+  }
+  // If both ends spent their last credit on a frame that returns none, each would wait for the
+  // other. So only one may: the end that sends RTSs, which often has just one.
+  [[nodiscard]] bool may_spend_last_credit() const {
+    return ring.has_credit_to_return() || (direct && active);
+  }
+  void write_acks(wire::Writer& writer);
+  // Breaks the channel, and returns false, if the device refuses.
+  bool send_frame(uint32_t bytes);
+
+  // Makes the next frame signalled, so that its completion shows that the acks have arrived.
+  void request_confirmation() { must_send = must_confirm_ = true; }
+  [[nodiscard]] bool awaits_confirmation() const {
+    return must_confirm_ || (unconfirmed_ && !ring.is_done(*unconfirmed_));
+  }
+
+ private:
+  static constexpr uint8_t kEagerFrames = 4;           // Unanswered ones, past which messages wait.
+  static constexpr uint8_t kEagerFramesInAStream = 2;  // A peer answers this many at once.
+
+  // Whether the peer may be about to run out. With exactly half of the least depth left, a frame
+  // that returned credit would earn one in return, and so on beside every message.
+  [[nodiscard]] bool must_return_credit() const {
+    const uint16_t left = ring.peer_credits() - rendezvous_rx.announced();
+    return left < (rendezvous_rx.is_in_use() ? 1 : ring.depth / 2) && ring.has_credit_to_return();
+  }
+
+  const Device& device_;
+  Housekeeping& housekeeping_;
+  State state_ = State::held;
+  bool must_confirm_ = false;
+  std::optional<uint16_t> unconfirmed_;  // The count of frames up to the last one to be confirmed.
+};
+
+}  // namespace verbshim

@@ -1,0 +1,66 @@
+#include "emul/transport/rendezvous.h"
+
+namespace verbshim {
+
+bool RendezvousTx::on_cts(const FrameRing& ring, const wire::Cts& cts) {
+  const auto ahead = [&](uint16_t position) { return uint16_t(position - ring.sent()); };
+  if (cts_.full() || ahead(cts.position) >= ring.credits() ||
+      (!cts_.empty() && ahead(cts.position) <= ahead(cts_.back().position))) {
+    return false;
+  }
+  cts_.push_back(cts);
+  return true;
+}
+
+const char* RendezvousTx::send_payload(FrameRing& ring, const TxFlow* flow) {
+  if (flow != nullptr) {
+    for (const SendWqe& wqe : flow->unacked) {
+      if (wqe.sequence != cts_.front().sequence || wqe.record.kind != wire::Kind::rts) continue;
+      cts_.pop_front();
+      return ring.post_request(wqe.to_wr(IBV_WR_SEND), FrameRing::Work::payload)
+                 ? nullptr
+                 : "the device refused a send";
+    }
+  }
+  return "the peer sent a CTS that answers no RTS";
+}
+
+bool RendezvousRx::post(FrameRing& ring, const Receive& receive, Loan& payload) {
+  const uint16_t position = ring.posted();
+  if (!ring.post_payload_receive({payload.sges.data(), payload.receive.sge_count})) return false;
+  receives_.push_back(receive);
+  receives_.back().position = position;
+  ++unsent_cts_;
+  in_use_ = true;
+  return true;
+}
+
+void RendezvousRx::write_cts(wire::Writer& writer) {
+  for (; unsent_cts_ != 0; --unsent_cts_) {
+    const Receive& receive = receives_[announced()];
+    writer.write(wire::Cts{wire::Kind::cts, 0, receive.position, receive.sequence});
+  }
+}
+
+bool RendezvousRx::replenish(FrameRing& ring) const {
+  // The next RTS takes one receive, and each further one in front of its payload's costs the sender
+  // an empty frame. In a stream one more is worth that, since it carries RTSs ahead of the
+  // payloads.
+  const uint16_t wanted = !in_use_ ? ring.depth : receives_.size() > 1 ? 2 : 1;
+  // A receive for a frame must come last, or the peer could be left with no credit.
+  const auto ends_in_payload = [&] {
+    return !empty() && uint16_t(receives_.back().position + 1) == ring.posted();
+  };
+  while (ring.frames_posted() < wanted || ends_in_payload()) {
+    if (!ring.post_frame_receive()) return false;
+  }
+  return true;
+}
+
+void RendezvousRx::give_back() {
+  for (unsent_cts_ = 0; !empty(); receives_.pop_back()) {
+    receives_.back().stream->receiver->queue.give_back(receives_.back().loan);
+  }
+}
+
+}  // namespace verbshim

@@ -1,0 +1,237 @@
+#include "emul/transport/send_queue.h"
+
+#include <algorithm>
+#include <span>
+
+namespace verbshim {
+namespace {
+
+constexpr uint32_t kMaxSge = 32;
+constexpr uint32_t kAtomicBytes = 8;
+
+ibv_qp_cap& granted(const Device& device, ibv_qp_cap& cap) {
+  const ibv_device_attr& limits = device.limits();
+  if (cap.max_send_wr > static_cast<uint32_t>(limits.max_qp_wr) ||
+      cap.max_send_sge > std::min<uint32_t>(limits.max_sge, kMaxSge) ||
+      cap.max_inline_data > SendQueue::kMaxInline) {
+    fail(EINVAL);
+  }
+  cap.max_send_sge = std::max(cap.max_send_sge, 1U);
+  return cap;
+}
+
+uint64_t length_of(const ibv_send_wr& wr) {
+  uint64_t length = 0;
+  for (const ibv_sge& sge : std::span(wr.sg_list, wr.num_sge)) length += sge.length;
+  return length;
+}
+
+bool is_atomic(ibv_wr_opcode opcode) {
+  return opcode == IBV_WR_ATOMIC_CMP_AND_SWP || opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
+}
+
+ibv_wc_opcode completion_opcode(ibv_wr_opcode opcode) {
+  switch (opcode) {
+    case IBV_WR_RDMA_WRITE:
+    case IBV_WR_RDMA_WRITE_WITH_IMM:
+      return IBV_WC_RDMA_WRITE;
+    case IBV_WR_RDMA_READ:
+      return IBV_WC_RDMA_READ;
+    case IBV_WR_ATOMIC_CMP_AND_SWP:
+      return IBV_WC_COMP_SWAP;
+    case IBV_WR_ATOMIC_FETCH_AND_ADD:
+      return IBV_WC_FETCH_ADD;
+    default:
+      return IBV_WC_SEND;
+  }
+}
+
+}  // namespace
+
+ibv_send_wr SendWqe::to_wr(ibv_wr_opcode device_opcode) const {
+  ibv_send_wr wr{};
+  wr.sg_list = sges;
+  wr.num_sge = sge_count;
+  wr.opcode = device_opcode;
+  wr.send_flags = IBV_SEND_SIGNALED;
+  return wr;
+}
+
+SendQueue::SendQueue(const DeviceContext& ctx, ibv_pd* pd, CompletionQueue& cq, ibv_qp_cap& cap,
+                     bool signal_all)
+    : ctx_(ctx),
+      pd_(pd),
+      pd_handle_(pd->handle),
+      cq_(cq),
+      capacity_(granted(ctx.device, cap).max_send_wr),
+      max_sge_(cap.max_send_sge),
+      max_read_sge_(ctx.device.limits().max_sge_rd > 0 ? ctx.device.limits().max_sge_rd : max_sge_),
+      max_inline_(cap.max_inline_data),
+      has_atomics_(ctx.device.limits().atomic_cap != IBV_ATOMIC_NONE),
+      always_flags_(signal_all ? IBV_SEND_SIGNALED : 0),
+      // One more than the capacity, so that the tail never points at a live request.
+      ring_(capacity_ + 1),
+      sges_(ring_.size() * max_sge_),
+      inline_data_(ring_.size() * max_inline_),
+      begin_(ring_.data()),
+      end_(begin_ + ring_.size()),
+      head_(begin_),
+      tail_(begin_) {
+  for (size_t i = 0; i < ring_.size(); ++i) {
+    ring_[i].sges = &sges_[i * max_sge_];
+    ring_[i].inline_data = inline_data_.data() + i * max_inline_;
+  }
+}
+
+int SendQueue::check(std::span<const Work> batch) const {
+  if (batch.size() > room()) return ENOMEM;
+  for (const Work& work : batch) {
+    if (const int error = check(work.wr)) return error;
+  }
+  return 0;
+}
+
+int SendQueue::check_slow(const ibv_send_wr& wr) const {
+  const bool is_inline = (wr.send_flags & IBV_SEND_INLINE) != 0;
+  switch (wr.opcode) {
+    case IBV_WR_SEND:
+    case IBV_WR_SEND_WITH_IMM:
+    case IBV_WR_RDMA_WRITE:
+    case IBV_WR_RDMA_WRITE_WITH_IMM:
+      return is_inline && length_of(wr) > max_inline_ ? EINVAL : 0;
+    case IBV_WR_RDMA_READ:
+      return is_inline || static_cast<uint32_t>(wr.num_sge) > max_read_sge_ ? EINVAL : 0;
+    default:
+      return is_atomic(wr.opcode) && has_atomics_ && !is_inline && length_of(wr) >= kAtomicBytes
+                 ? 0
+                 : EINVAL;
+  }
+}
+
+void SendQueue::add_slow(SendWqe& wqe, const ibv_send_wr& wr) const {
+  const uint64_t length = length_of(wr);
+  const auto set = [](uint8_t& bits, bool on, uint8_t bit) { bits |= on ? bit : 0; };
+  wqe.record.length = static_cast<uint32_t>(length);
+  wqe.record.immediate = wr.imm_data;
+  const bool writes_immediate = wr.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+  const bool immediate = wr.opcode == IBV_WR_SEND_WITH_IMM || writes_immediate;
+  if (!immediate) wqe.record.immediate = 0;
+  set(wqe.record.flags, immediate, wire::Message::kImmediate);
+  set(wqe.record.flags, writes_immediate, wire::Message::kWritten);
+  set(wqe.record.flags, (wr.send_flags & IBV_SEND_SOLICITED) != 0, wire::Message::kSolicited);
+  set(wqe.traits, (wr.send_flags & IBV_SEND_FENCE) != 0, SendWqe::kFenced);
+
+  wqe.sge_count = 0;
+  wqe.is_inline = (wr.send_flags & IBV_SEND_INLINE) != 0 && length != 0;
+  std::byte* next_inline = wqe.inline_data;
+  for (const ibv_sge& sge : std::span(wr.sg_list, wr.num_sge)) {
+    // Some devices read a length of zero as 2 GiB.
+    if (sge.length == 0) continue;
+    if (wqe.is_inline) {
+      next_inline =
+          std::copy_n(reinterpret_cast<const std::byte*>(sge.addr), sge.length, next_inline);
+    } else {
+      wqe.sges[wqe.sge_count++] = sge;
+    }
+  }
+  if (wqe.is_inline) {
+    wqe.sges[wqe.sge_count++] = {reinterpret_cast<uintptr_t>(wqe.inline_data), wqe.record.length,
+                                 0};
+  }
+
+  if (length > wire::kMaxMessage) {
+    wqe.fail(IBV_WC_LOC_LEN_ERR);
+  } else if (is_atomic(wr.opcode)) {
+    wqe.traits |= SendWqe::kRdma;
+    wqe.record.length = kAtomicBytes;
+    wqe.sges[0].length = std::min(wqe.sges[0].length, kAtomicBytes);
+    wqe.sge_count = 1;
+    wqe.remote_address = wr.wr.atomic.remote_addr;
+    wqe.rkey = wr.wr.atomic.rkey;
+    wqe.compare_add = wr.wr.atomic.compare_add;
+    wqe.swap = wr.wr.atomic.swap;
+  } else if (completion_opcode(wr.opcode) != IBV_WC_SEND) {
+    wqe.traits |= SendWqe::kRdma;
+    wqe.remote_address = wr.wr.rdma.remote_addr;
+    wqe.rkey = wr.wr.rdma.rkey;
+  } else if (length > wire::kMaxEager ||
+             (!wqe.is_inline && ctx_.regions.unreachable(wqe.sges, wqe.sge_count))) {
+    wqe.traits |= SendWqe::kLarge;
+  }
+  wqe.is_fast = wqe.traits == 0 && wqe.sge_count == 1;
+}
+
+ibv_wc_status SendQueue::retire(uint32_t qp_num, PollOutput& output, bool stops_on_error) {
+  ibv_wc_status first_error = IBV_WC_SUCCESS;
+  for (; size_ != 0 && head_->done; head_ = after(head_), --size_) {
+    const SendWqe& wqe = *head_;
+    if (wqe.status != IBV_WC_SUCCESS) [[unlikely]] {
+      cq_.emit(output, failed_completion(wqe.wr_id, wqe.status, qp_num), Solicited::yes);
+      if (first_error != IBV_WC_SUCCESS) continue;
+      first_error = wqe.status;
+      // As on RC, whatever follows is flushed, however far it got.
+      for (SendWqe* later = after(head_); stops_on_error && later != tail_; later = after(later)) {
+        if (later->done) later->status = IBV_WC_WR_FLUSH_ERR;
+      }
+    } else if (wqe.signalled) {
+      ibv_wc wc{};
+      wc.wr_id = wqe.wr_id;
+      wc.opcode = wqe.opcode == IBV_WR_SEND ? IBV_WC_SEND : completion_opcode(wqe.opcode);
+      wc.byte_len = wqe.record.length;
+      wc.qp_num = qp_num;
+      cq_.emit(output, wc, Solicited::no);
+    }
+  }
+  return first_error;
+}
+
+void SendQueue::flush() {
+  for (SendWqe* wqe = head_; wqe != tail_; wqe = after(wqe)) {
+    if (!std::exchange(wqe->done, true)) wqe->status = IBV_WC_WR_FLUSH_ERR;
+  }
+}
+
+void SendQueue::clear() {
+  head_ = tail_;
+  size_ = 0;
+}
+
+bool SendQueue::refers_to(uint32_t lkey) const {
+  for (SendWqe* wqe = head_; wqe != tail_; wqe = after(wqe)) {
+    if (wqe->done || wqe->is_inline) continue;
+    const std::span sges(wqe->sges, wqe->sge_count);
+    if (std::ranges::find(sges, lkey, &ibv_sge::lkey) != sges.end()) return true;
+  }
+  return false;
+}
+
+ibv_wc_status SendQueue::prepare_for_device(SendWqe& wqe) try {
+  if (wqe.record.length == 0) wqe.sge_count = 0;
+  if (wqe.is_inline) {
+    if (!inline_region_) {
+      inline_region_ = ctx_.device.register_memory(pd_, inline_data_.data(), inline_data_.size());
+    }
+    wqe.sges[0].lkey = inline_region_->lkey;
+    return IBV_WC_SUCCESS;
+  }
+  const bool writes =
+      (wqe.traits & SendWqe::kRdma) != 0 && wqe.remote_access() != IBV_ACCESS_REMOTE_WRITE;
+  for (const ibv_sge& sge : std::span(wqe.sges, wqe.sge_count)) {
+    if (!ctx_.regions.admits(sge, sge.length, pd_handle_, writes)) return IBV_WC_LOC_PROT_ERR;
+  }
+  return IBV_WC_SUCCESS;
+} catch (const std::exception&) {
+  return IBV_WC_LOC_QP_OP_ERR;
+}
+
+bool SendQueue::copy_payload(const SendWqe& wqe, std::byte* to) const {
+  for (const ibv_sge& sge : std::span(wqe.sges, wqe.sge_count)) {
+    const std::byte* from =
+        wqe.is_inline ? wqe.inline_data : ctx_.regions.locate<false>(sge, sge.length, pd_handle_);
+    if (from == nullptr) return false;
+    to = std::copy_n(from, sge.length, to);
+  }
+  return true;
+}
+
+}  // namespace verbshim

@@ -1,0 +1,160 @@
+#pragma once
+
+#include <boost/intrusive/slist.hpp>
+#include <vector>
+
+#include "common/list.h"
+#include "emul/progress/completion_queue.h"
+#include "emul/qp/queue_pair.h"
+#include "emul/transport/wire.h"
+
+namespace verbshim {
+
+// One posted send.
+struct SendWqe : intrusive::slist_base_hook<intrusive::link_mode<intrusive::normal_link>> {
+  // Any of these keeps a WQE from being copied into the next frame.
+  enum Trait : uint8_t {
+    kRdma = 1 << 0,   // RDMA or an atomic, which the device does.
+    kLarge = 1 << 1,  // The device must read the payload, so it goes by rendezvous.
+    kFenced = 1 << 2,
+    kFailed = 1 << 3,  // It will complete with `status` when its turn comes.
+  };
+
+  uint64_t wr_id = 0;
+  wire::Message record{};  // All but the stream.
+  uint32_t sequence = 0;   // In its flow.
+  uint8_t traits = 0;
+  uint8_t sge_count = 0;
+  bool is_inline = false;    // Its one SGE points into the send queue and has no key yet.
+  bool is_fast = false;      // A send from one SGE, with no trait, that has never gone out.
+  bool transmitted = false;  // At least once, so the peer may have it.
+  bool done = false;         // It completes as soon as all before it are done.
+  bool signalled = false;
+  ibv_wr_opcode opcode = IBV_WR_SEND;
+  ibv_wc_status status = IBV_WC_SUCCESS;
+  uint32_t target = 0;  // XRC: the SRQ's number.
+  uint32_t rkey = 0;
+  uint64_t remote_address = 0;
+  uint64_t compare_add = 0;
+  uint64_t swap = 0;
+  ibv_sge* sges = nullptr;
+  std::byte* inline_data = nullptr;
+
+  // The IBV_ACCESS_REMOTE_* flag that RDMA or an atomic needs.
+  [[nodiscard]] unsigned remote_access() const {
+    if (opcode == IBV_WR_RDMA_READ) return IBV_ACCESS_REMOTE_READ;
+    const bool writes = opcode == IBV_WR_RDMA_WRITE || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+    return writes ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_ATOMIC;
+  }
+  // A signalled request for the device, with this WQE's SGEs.
+  [[nodiscard]] ibv_send_wr to_wr(ibv_wr_opcode device_opcode) const;
+  void fail(ibv_wc_status cause) {
+    is_fast = false;
+    traits |= kFailed;
+    status = cause;
+  }
+};
+
+struct WqeFifo
+    : intrusive::slist<SendWqe, intrusive::cache_last<true>, intrusive::constant_time_size<false>> {
+  SendWqe& pop_front() {
+    SendWqe& wqe = front();
+    slist::pop_front();
+    return wqe;
+  }
+  // Moves all of `earlier` in front of these.
+  void prepend(WqeFifo& earlier) { splice_after(before_begin(), earlier); }
+};
+
+// Owns a queue pair's sends in posting order, which is the order of their completions. The pool's
+// lock guards it.
+class SendQueue {
+ public:
+  static constexpr uint32_t kMaxInline = 1024;  // Bytes.
+
+  // Checks `cap` against the device, and writes back what it grants.
+  SendQueue(const DeviceContext& ctx, ibv_pd* pd, CompletionQueue& cq, ibv_qp_cap& cap,
+            bool signal_all);
+
+  [[nodiscard]] bool empty() const { return size_ == 0; }
+  [[nodiscard]] uint32_t room() const { return capacity_ - size_; }
+  [[nodiscard]] uint32_t max_sge() const { return max_sge_; }
+  [[nodiscard]] SendWqe& front() const { return *head_; }
+  [[nodiscard]] SendWqe* after(SendWqe* wqe) const { return ++wqe == end_ ? begin_ : wqe; }
+  [[nodiscard]] SendWqe* tail() const { return tail_; }
+
+  // Returns an errno for a request that hardware would refuse at once.
+  [[nodiscard]] int check(const ibv_send_wr& wr) const {
+    if (static_cast<uint32_t>(wr.num_sge) > max_sge_) return EINVAL;
+    return (wr.send_flags & IBV_SEND_INLINE) != 0 || wr.opcode != IBV_WR_SEND ? check_slow(wr) : 0;
+  }
+  // The same for a batch, which must fit whole.
+  [[nodiscard]] int check(std::span<const Work> batch) const;
+  // Adds a checked request, for which there is room.
+  SendWqe& add(const ibv_send_wr& wr);
+
+  // Hands the program the completions that are due. Returns the first error among them.
+  ibv_wc_status retire(uint32_t qp_num, PollOutput& output, bool stops_on_error);
+  // Makes every request that is not done fail as flushed.
+  void flush();
+  void clear();
+  [[nodiscard]] bool refers_to(uint32_t lkey) const;
+
+  // Readies a WQE for the device to read or write. Returns the error that the device would give.
+  ibv_wc_status prepare_for_device(SendWqe& wqe);
+  // Returns false if a key is bad.
+  bool copy_payload(const SendWqe& wqe, std::byte* to) const;
+  [[nodiscard]] uint32_t pd_handle() const { return pd_handle_; }
+
+ private:
+  [[nodiscard]] int check_slow(const ibv_send_wr& wr) const;
+  void add_slow(SendWqe& wqe, const ibv_send_wr& wr) const;
+
+  const DeviceContext& ctx_;
+  ibv_pd* const pd_;
+  const uint32_t pd_handle_;
+  CompletionQueue& cq_;
+  const uint32_t capacity_;
+  const uint32_t max_sge_;
+  const uint32_t max_read_sge_;
+  const uint32_t max_inline_;
+  const bool has_atomics_;
+  const unsigned always_flags_;
+  uint32_t size_ = 0;
+  std::vector<SendWqe> ring_;
+  std::vector<ibv_sge> sges_;
+  std::vector<std::byte> inline_data_;
+  Owned<ibv_mr> inline_region_;
+  SendWqe* begin_;
+  SendWqe* end_;
+  SendWqe* head_;
+  SendWqe* tail_;
+};
+
+[[gnu::always_inline]] inline SendWqe& SendQueue::add(const ibv_send_wr& wr) {
+  SendWqe& wqe = *std::exchange(tail_, after(tail_));
+  ++size_;
+  const unsigned flags = wr.send_flags | always_flags_;
+  wqe.wr_id = wr.wr_id;
+  wqe.record.kind = wire::Kind::message;
+  wqe.record.flags = 0;
+  wqe.traits = 0;
+  wqe.sge_count = 1;
+  wqe.is_inline = false;
+  wqe.is_fast = true;
+  wqe.signalled = (flags & IBV_SEND_SIGNALED) != 0;
+  wqe.transmitted = false;
+  wqe.done = false;
+  wqe.opcode = wr.opcode;
+  wqe.status = IBV_WC_SUCCESS;
+  if (wr.opcode == IBV_WR_SEND && wr.num_sge == 1 && (flags & ~IBV_SEND_SIGNALED) == 0 &&
+      wr.sg_list->length <= wire::kMaxEager && !ctx_.regions.any_unreachable()) [[likely]] {
+    *wqe.sges = *wr.sg_list;
+    wqe.record.length = wr.sg_list->length;
+  } else {
+    add_slow(wqe, wr);
+  }
+  return wqe;
+}
+
+}  // namespace verbshim

@@ -1,0 +1,129 @@
+#include "emul/transport/transport.h"
+
+#include "common/log.h"
+
+namespace verbshim {
+
+// Hands each record of a frame to the part that it is for.
+class Transport::RecordVisitor {
+ public:
+  Transport& transport;
+  FrameChannel& channel;
+  bool has_data = false;
+
+  bool take_run(wire::Reader& reader) {
+    has_data = true;
+    return transport.rx_flows.deliver_run(channel, reader);
+  }
+  bool on(const wire::Message& message, std::span<const std::byte> payload) {
+    has_data = true;
+    return transport.rx_flows.on_message(channel, message, payload);
+  }
+  bool on(const wire::Ack& ack) { return transport.tx_flows.on_ack(channel, ack); }
+  bool on(const wire::Open& open) { return transport.rx_flows.on_open(channel, open); }
+  bool on(const wire::Cts& cts) { return channel.rendezvous_tx.on_cts(channel.ring, cts); }
+  bool on(wire::Extension /*unknown*/, std::span<const std::byte> /*body*/) {
+    return channel.version >= 2;
+  }
+};
+
+Transport::Transport(Engine& engine, TxFlowTable::FindChannel find_channel)
+    : housekeeping([&engine] { engine.wake_background(); }),
+      scheduler(engine.polling(), housekeeping),
+      ud(engine.ctx().device, engine.counters(), scheduler),
+      tx_flows(engine.ctx(), housekeeping, scheduler, ud, std::move(find_channel)),
+      writer(engine, scheduler, tx_flows),
+      rx_flows(engine, scheduler, tx_flows),
+      engine_(engine) {
+  scheduler.output = &no_output_;
+}
+
+void Transport::transmit_now(bool flush_acks) {
+  // Retiring WQEs may release others, and sending may fail some.
+  for (;;) {
+    while (!scheduler.ready.empty()) writer.send(scheduler.ready.pop_front(), flush_acks);
+    if (!ud.ready.empty()) ud.send();
+    if (scheduler.completed.empty()) return;
+    TxEndpoint& sender = scheduler.completed.pop_front();
+    const ibv_wc_status error =
+        sender.queue.retire(sender.number, *scheduler.output, sender.stops_on_error);
+    if (sender.stops_on_error) sender.retired(error);
+  }
+}
+
+void Transport::on_completion(FrameChannel& channel, const ibv_wc& wc) {
+  const FrameRing::Work work = FrameRing::work_of(wc);
+  if (work == FrameRing::Work::rdma || work == FrameRing::Work::payload) {
+    writer.on_request_done(channel, wc);
+    // A broken channel is destroyed once the device has said how its requests ended.
+    if (channel.is_broken() && channel.ring.requests() == 0) housekeeping.request();
+  } else if (wc.status != IBV_WC_SUCCESS) {
+    (wc.status == IBV_WC_WR_FLUSH_ERR ? channel.flushed : channel.had_error) = true;
+    channel.fail(ibv_wc_status_str(wc.status));
+  } else if (work == FrameRing::Work::receive) {
+    on_receive(channel, wc);
+  } else {
+    const bool was_blocked = !channel.ring.has_free_frame();
+    channel.ring.on_frames_done(static_cast<uint16_t>(wc.wr_id));
+    if (was_blocked || channel.is_closing()) scheduler.ready.push_back(channel);
+  }
+}
+
+inline void Transport::on_receive(FrameChannel& channel, const ibv_wc& wc) try {
+  if (channel.distrusted) return;
+  channel.heard = true;
+  if (wc.opcode != IBV_WC_RECV ||
+      !(channel.rendezvous_rx.is_next(channel.ring) ? rx_flows.on_payload(channel, wc)
+                                                    : on_frame(channel, wc.byte_len))) {
+    return distrust(channel);
+  }
+  // Usually there is only an ack to send, and that waits for a reply to ride on.
+  if (channel.direct || channel.is_closing() || !channel.ready.empty() || channel.is_frame_due()) {
+    scheduler.ready.push_back(channel);
+  } else if (!channel.acks_due.empty()) {
+    scheduler.delay_ack(channel);
+  }
+} catch (const std::exception&) {
+  // The peer sends it all again on another channel.
+  channel.distrusted = true;
+  channel.fail("there was no memory for a flow");
+}
+
+// Returns false if the frame breaks the protocol.
+inline bool Transport::on_frame(FrameChannel& channel, uint32_t bytes) {
+  FrameRing& ring = channel.ring;
+  wire::Reader reader({ring.take_frame(), std::min(bytes, wire::kFrameBytes)});
+  wire::FrameHeader header{};
+  RecordVisitor visitor{*this, channel};
+  if (!reader.read(header) || !ring.take_credit(header.posted) ||
+      !wire::for_each_record(reader, visitor))
+    return false;
+  channel.data_answered = header.data_seen;
+  if (visitor.has_data) {
+    ++channel.data_seen;
+    ++channel.data_unanswered;
+    channel.carried = true;
+  }
+  if (header.flags != 0) [[unlikely]] {
+    channel.peer_flags |= header.flags;
+    if ((header.flags & wire::FrameHeader::kPing) != 0) channel.must_send = true;
+    if ((header.flags & wire::FrameHeader::kClosing) != 0) scheduler.close(channel);
+  }
+  if (channel.is_open() &&
+      !(channel.direct ? channel.rendezvous_rx.replenish(ring) : ring.post_frame_receive())) {
+    channel.fail("the device refused a receive");
+  }
+  return true;
+}
+
+void Transport::distrust(FrameChannel& channel) {
+  channel.distrusted = true;
+  if (channel.is_open()) {
+    log(std::exchange(warned_, true) ? LogLevel::info : LogLevel::warn,
+        "%s: %s broke the protocol, and was disconnected", engine_.ctx().device.name(),
+        channel.route.remote.text().c_str());
+  }
+  channel.fail(nullptr);
+}
+
+}  // namespace verbshim

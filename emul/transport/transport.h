@@ -1,0 +1,70 @@
+#pragma once
+
+#include "emul/transport/frame_writer.h"
+#include "emul/transport/rx_flow_table.h"
+
+namespace verbshim {
+
+// Owns the parts that carry reliable flows over frame channels, and routes work and completions to
+// them. It neither makes nor ends a connection. The pool's lock guards it, and is held in each
+// call.
+class Transport {
+ public:
+  Transport(Engine& engine, TxFlowTable::FindChannel find_channel);
+
+  Housekeeping housekeeping;
+  TxScheduler scheduler;
+  UdFallback ud;
+  TxFlowTable tx_flows;
+  FrameWriter writer;
+  RxFlowTable rx_flows;
+
+  // Gives the flow a WQE. `is_last` says that the program is posting nothing behind it.
+  [[gnu::always_inline]] void enqueue(TxFlow& flow, SendWqe& wqe, bool is_last) {
+    VERBSHIM_ASSERT(engine_.polling().lock.is_held());
+    wqe.sequence = flow.peer.next_sequence;
+    // RDMA takes no sequence number, unless a message follows it.
+    if ((wqe.traits & SendWqe::kRdma) == 0 || wqe.opcode == IBV_WR_RDMA_WRITE_WITH_IMM) {
+      ++flow.peer.next_sequence;
+    }
+    const bool was_empty = flow.unsent.empty();
+    if (was_empty && is_last && writer.send_alone(flow, wqe)) return;
+    flow.unsent.push_back(wqe);
+    // Behind others it is scheduled already, unless it makes a frame worth sending.
+    const bool fills_frame =
+        flow.state == TxFlow::State::open &&
+        (flow.channel->backlog += wqe.record.length + sizeof(wire::Message)) >= wire::kMaxEager;
+    if (was_empty || fills_frame) tx_flows.schedule(flow);
+  }
+  // Sends what is worth sending now, and hands out the completions that are due.
+  void transmit(bool flush_acks = false) {
+    VERBSHIM_ASSERT(engine_.polling().lock.is_held());
+    if (!scheduler.ready.empty() || !scheduler.completed.empty() || !ud.ready.empty())
+      transmit_now(flush_acks);
+  }
+  // Runs `take_completions` and then transmits, while the program's completions go to `output`.
+  template <typename Take>
+  void during_poll(PollOutput& output, Take take_completions) {
+    const ScopeExit done([this] { scheduler.output = &no_output_; });
+    scheduler.output = &output;
+    take_completions();
+    // With no program in a poll, no reply is about to be posted.
+    transmit(scheduler.release_acks(output.cq != nullptr));
+    scheduler.publish();
+  }
+  void on_completion(FrameChannel& channel, const ibv_wc& wc);
+
+ private:
+  class RecordVisitor;
+
+  void transmit_now(bool flush_acks);
+  void on_receive(FrameChannel& channel, const ibv_wc& wc);
+  bool on_frame(FrameChannel& channel, uint32_t bytes);
+  [[gnu::noinline]] void distrust(FrameChannel& channel);
+
+  Engine& engine_;
+  PollOutput no_output_;
+  bool warned_ = false;
+};
+
+}  // namespace verbshim

@@ -1,0 +1,106 @@
+#pragma once
+
+#include <bit>
+#include <memory>
+
+#include "emul/device/address.h"
+#include "emul/transport/send_queue.h"
+
+namespace verbshim {
+
+class FrameChannel;
+class TxEndpoint;
+struct TxFlow;
+struct InTable;  // Tags the list of all a pool's flows.
+struct Queued;   // Tags the wait for a connection, for room in a frame, or for the UD queue pair.
+
+// A remote RD queue pair or XRC SRQ.
+struct PeerKey {
+  Ip address;
+  uint32_t number;
+  bool operator==(const PeerKey&) const = default;
+
+  struct Hash {
+    size_t operator()(const PeerKey& key) const noexcept {
+      const auto halves = std::bit_cast<std::array<uint64_t, 2>>(key.address.bytes);
+      return ((halves[0] ^ std::rotl(halves[1], 29)) * 0x9e3779b97f4a7c15ULL >> 16) + key.number;
+    }
+  };
+};
+
+// All that a sending queue pair keeps about a peer while it has no flow to it.
+struct Peer {
+  uint64_t flow_id = 0;      // The peer remembers by this which messages it has had.
+  uint64_t incarnation = 0;  // Zero until the peer has answered, and after it has failed.
+  uint64_t pool = 0;         // The id of the peer's pool, or zero likewise.
+  uint32_t next_sequence = 0;
+  uint8_t port_choice = 0;  // Which of the ports that its number selects to try first.
+  bool speaks_rd = false;   // So it never gets plain UD.
+  std::unique_ptr<TxFlow> flow;
+};
+
+// Owns the order of the WQEs from one queue pair to one peer. It outlives any channel that carries
+// it. The pool's lock guards it.
+struct TxFlow : Link<InTable>, Link<Queued> {
+  enum class State : uint8_t {
+    idle,        // It has no channel, and nothing to send.
+    waiting,     // For a channel.
+    connecting,  // `channel` is being made for it.
+    open,        // It has a stream on `channel`.
+    plain,       // The peer gets plain UD.
+  };
+  static constexpr uint32_t kFirstWindow = 64;
+  static constexpr uint8_t kMaxSilences = 4;
+
+  TxFlow(TxEndpoint& from, Peer& to, const PeerKey& to_key, const Path& first_path)
+      : sender(from), peer(to), key(to_key), paths{first_path} {}
+
+  TxEndpoint& sender;
+  Peer& peer;
+  FrameChannel* channel = nullptr;
+  WqeFifo unsent;
+  WqeFifo unacked;                 // Messages and RTSs in flight.
+  WqeFifo on_device;               // RDMA, atomics and plain datagrams in flight.
+  uint32_t in_flight = 0;          // The length of `unacked`.
+  uint32_t rts_in_flight = 0;      // The RTSs among those.
+  uint32_t window = kFirstWindow;  // The most messages in flight.
+  uint16_t stream = 0;
+  State state = State::idle;
+  bool needs_open = true;        // An Open record must come before the next message.
+  bool paused = false;           // By the receiver.
+  bool resumable = false;        // The receiver will end the pause; otherwise `retry_at` does.
+  bool rendezvous_only = false;  // The receiver's CPU cannot write its buffers.
+  bool awaits_write = false;     // A write with immediate data is in flight; its message is next.
+  bool used = false;             // Since the last check of its timers.
+  bool failed = false;           // The peer has been given up.
+
+  const PeerKey key;
+  std::vector<Path> paths;   // Never empty. The first is in use, and the others are alternatives.
+  Owned<ibv_ah> plain_ah;    // The program may destroy its own while a WQE still waits.
+  uint8_t absent_ports = 0;  // A bit for each port choice that is not the peer's.
+  uint8_t silences = 0;      // Connection attempts in a row that got no answer.
+  uint8_t stalls = 0;        // Refusals in a row.
+  Time since{};              // When it began to wait. The oldest gets the next connection slot.
+  Time retry_at{};
+  Time deadline = kNever;        // For a sign of life from the peer.
+  Time give_up_at = kNever;      // On a receiver that is alive and takes nothing.
+  Time in_doubt_since = kNever;  // When a channel was lost with messages in flight.
+  ibv_wc_status give_up_status = IBV_WC_RETRY_EXC_ERR;
+
+  [[nodiscard]] const Path& path() const { return paths.front(); }
+  [[nodiscard]] bool has_in_flight() const { return !unacked.empty() || !on_device.empty(); }
+  [[nodiscard]] bool has_work() const { return !unsent.empty() || has_in_flight(); }
+  [[nodiscard]] bool needs_direct() const {
+    return rendezvous_only ||
+           (!unsent.empty() && (unsent.front().traits & (SendWqe::kRdma | SendWqe::kLarge)) != 0);
+  }
+  // A flow leaves a channel, or plain UD, only for the idle state.
+  void enter(State next) {
+    VERBSHIM_ASSERT(next == state || next == State::idle || state == State::idle ||
+                    state == State::waiting);
+    VERBSHIM_ASSERT((channel != nullptr) == (next == State::connecting || next == State::open));
+    state = next;
+  }
+};
+
+}  // namespace verbshim
