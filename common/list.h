@@ -17,7 +17,9 @@ template <typename T, typename Tag>
 class List : public intrusive::list<T, intrusive::base_hook<Link<Tag>>,
                                     intrusive::constant_time_size<false>> {
  public:
-  static bool holds(const Link<Tag>& element) { return element.is_linked(); }
+  // The library's own forms of these two also test for a state that cannot occur here.
+  [[nodiscard]] bool empty() const { return this->begin() == this->end(); }
+  static bool holds(const Link<Tag>& element) { return element.next_ != nullptr; }
   static void remove(Link<Tag>& element) { element.unlink(); }
 
   // Does nothing if the element is in a list of this kind already.

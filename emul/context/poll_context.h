@@ -37,14 +37,15 @@ struct MrCacheEntry {
 // engines, so a poller needs no second lock to keep one alive: at worst it drives another engine.
 struct alignas(64) PollContext {
   static constexpr int kBatch = 16;
-  // Added to a poll's count, so that one number tells whether there is work, and how much.
-  static constexpr int kDeferredWork = 1 << 16;
+  // These are the bits of `deferred`. They are added to a poll's count, so that one number tells
+  // whether there is work, and how much.
+  static constexpr int kDelayedAcks = 1 << 16;
+  static constexpr int kMoreCqs = 1 << 17;  // The engine has internal CQs beyond the first.
   static int poll_nothing(ibv_cq* /*cq*/, int /*count*/, ibv_wc* /*wc*/) { return 0; }
 
-  Lock lock;                 // The engine's data lock. It guards the fields below and the engine.
-  bool polled = false;       // By the program, since the background thread's last tick.
-  int deferred = 0;          // kDeferredWork if a poll has work even with no new completion.
-  int deferred_at_rest = 0;  // The same, for work that never ends: polling further internal CQs.
+  Lock lock;            // The engine's data lock. It guards the fields below and the engine.
+  bool polled = false;  // By the program, since the background thread's last tick.
+  int deferred = 0;     // The work that a poll has even with no new completion.
   int (*poll)(ibv_cq*, int, ibv_wc*) = poll_nothing;
   ibv_cq* first_cq = nullptr;
   Engine* engine = nullptr;

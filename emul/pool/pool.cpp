@@ -132,13 +132,10 @@ void Pool::process(int count, PollOutput& output) {
 }
 
 int Pool::finish_poll(CompletionQueue& cq, int work, int count, ibv_wc* wc) {
-  PollContext& polling = polling_;
-  if (polling.deferred_at_rest == 0) [[likely]] {
-    if (work - polling.deferred == 1) return finish_poll_of_one(cq, count, wc);
-    if (work == PollContext::kDeferredWork && transport_.scheduler.count_empty_poll())
-      return polling.lock.unlock_returning(0);
-  }
-  return cq.finish_poll(polling, work, count, wc);
+  if (work == PollContext::kDelayedAcks && transport_.scheduler.count_empty_poll())
+    return lock().unlock_returning(0);
+  if ((work & ~PollContext::kDelayedAcks) == 1) return finish_poll_of_one(cq, count, wc);
+  return cq.finish_poll(polling_, work, count, wc);
 }
 
 // This is one function, since for a lone frame the calls would cost a quarter of the work. Whatever

@@ -39,7 +39,7 @@ void Engine::stop() {
   polling_.engine = nullptr;
   polling_.poll = PollContext::poll_nothing;
   polling_.first_cq = nullptr;
-  polling_.deferred = polling_.deferred_at_rest = 0;
+  polling_.deferred = 0;
   polling_.close_fast_paths();
 }
 
@@ -67,7 +67,7 @@ void Engine::add_internal_cq(Owned<ibv_cq> cq, int entries) {
   cqs_.push_back({.cq = std::move(cq), .room = entries});
   polling_.first_cq = cqs_.front().cq.get();
   polling_.poll = poll_cq_;
-  if (cqs_.size() > 1) polling_.deferred = polling_.deferred_at_rest = PollContext::kDeferredWork;
+  if (cqs_.size() > 1) polling_.deferred |= PollContext::kMoreCqs;
   wake_background();
 }
 

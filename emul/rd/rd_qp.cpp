@@ -163,8 +163,8 @@ inline TxFlow* RdQp::find_flow(const ibv_ah* ah, uint32_t qp_num) {
 }
 
 [[gnu::always_inline]] inline void RdQp::enqueue(TxFlow& flow, const ibv_send_wr& wr, uint32_t qkey,
-                                                 bool is_last) {
-  SendWqe& wqe = TxEndpoint::queue.add(wr);
+                                                 bool simple, bool is_last) {
+  SendWqe& wqe = TxEndpoint::queue.add(wr, simple);
   wqe.record.qkey = (qkey & kOwnQkey) != 0 ? attr_.qkey : qkey;
   if (attr_.qp_state == IBV_QPS_ERR) [[unlikely]] {
     return pool_->transport().scheduler.complete(*this, wqe, IBV_WC_WR_FLUSH_ERR);
@@ -173,12 +173,15 @@ inline TxFlow* RdQp::find_flow(const ibv_ah* ah, uint32_t qp_num) {
 }
 
 [[gnu::always_inline]] inline int RdQp::add(const ibv_send_wr& wr) {
-  // In ibv_send_wr the address shares a union with RDMA's fields.
-  if (wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM) return EINVAL;
-  if (const int error = TxEndpoint::queue.check(wr)) return error;
+  const bool simple = TxEndpoint::queue.is_simple(wr);
+  if (!simple) [[unlikely]] {
+    // In ibv_send_wr the address shares a union with RDMA's fields.
+    if (wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM) return EINVAL;
+    if (const int error = TxEndpoint::queue.check(wr)) return error;
+  }
   TxFlow* flow = find_flow(wr.wr.ud.ah, wr.wr.ud.remote_qpn);
   if (flow == nullptr) return EINVAL;
-  enqueue(*flow, wr, wr.wr.ud.remote_qkey, wr.next == nullptr);
+  enqueue(*flow, wr, wr.wr.ud.remote_qkey, simple, wr.next == nullptr);
   return 0;
 }
 
@@ -187,7 +190,8 @@ int RdQp::add_all(std::span<const Work> batch) {
     if (find_flow(work.ah, work.qp_num) == nullptr) return EINVAL;
   }
   for (const Work& work : batch) {
-    enqueue(*find_flow(work.ah, work.qp_num), work.wr, work.qkey, &work == &batch.back());
+    enqueue(*find_flow(work.ah, work.qp_num), work.wr, work.qkey,
+            TxEndpoint::queue.is_simple(work.wr), &work == &batch.back());
   }
   return 0;
 }

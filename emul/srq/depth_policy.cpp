@@ -74,7 +74,9 @@ uint32_t DepthPolicy::depth_at_rest(uint32_t depth, uint32_t wanted, uint64_t si
   const uint64_t fair = extra_allowed() / 4 * 3 / std::max<uint64_t>(others_.members, 1);
   const uint32_t fair_depth = depth_for(fair, wanted, size);
   if (depth >= fair_depth) return std::clamp(depth / 2, fair_depth, wanted);
-  return std::max(depth, depth_for(std::min(fair, extra_left() / 2), wanted, size));
+  // An idle member never gives a buffer back, so it gets none of what is kept for bursts.
+  const uint64_t spare = left_of(extra_allowed() / 4 * 3, others_.extra);
+  return std::max(depth, depth_for(std::min(fair, spare / 2), wanted, size));
 }
 
 uint32_t DepthPolicy::queue_size(uint32_t srq_size, uint32_t members, uint64_t wqes) const {

@@ -91,7 +91,8 @@ int SendQueue::check(std::span<const Work> batch) const {
   return 0;
 }
 
-int SendQueue::check_slow(const ibv_send_wr& wr) const {
+int SendQueue::check(const ibv_send_wr& wr) const {
+  if (static_cast<uint32_t>(wr.num_sge) > max_sge_) return EINVAL;
   const bool is_inline = (wr.send_flags & IBV_SEND_INLINE) != 0;
   switch (wr.opcode) {
     case IBV_WR_SEND:

@@ -57,6 +57,7 @@ struct SendWqe : intrusive::slist_base_hook<intrusive::link_mode<intrusive::norm
 
 struct WqeFifo
     : intrusive::slist<SendWqe, intrusive::cache_last<true>, intrusive::constant_time_size<false>> {
+  [[nodiscard]] bool empty() const { return begin() == end(); }
   SendWqe& pop_front() {
     SendWqe& wqe = front();
     slist::pop_front();
@@ -84,14 +85,17 @@ class SendQueue {
   [[nodiscard]] SendWqe* tail() const { return tail_; }
 
   // Returns an errno for a request that hardware would refuse at once.
-  [[nodiscard]] int check(const ibv_send_wr& wr) const {
-    if (static_cast<uint32_t>(wr.num_sge) > max_sge_) return EINVAL;
-    return (wr.send_flags & IBV_SEND_INLINE) != 0 || wr.opcode != IBV_WR_SEND ? check_slow(wr) : 0;
-  }
+  [[nodiscard]] int check(const ibv_send_wr& wr) const;
   // The same for a batch, which must fit whole.
   [[nodiscard]] int check(std::span<const Work> batch) const;
-  // Adds a checked request, for which there is room.
-  SendWqe& add(const ibv_send_wr& wr);
+  // Whether it is a small send from one SGE with no option, which needs no check.
+  [[nodiscard]] bool is_simple(const ibv_send_wr& wr) const {
+    return wr.opcode == IBV_WR_SEND && wr.num_sge == 1 &&
+           (wr.send_flags & ~IBV_SEND_SIGNALED) == 0 && wr.sg_list->length <= wire::kMaxEager &&
+           !ctx_.regions.any_unreachable();
+  }
+  // Adds a request, for which there is room. It is simple, or has been checked.
+  SendWqe& add(const ibv_send_wr& wr, bool simple);
 
   // Hands the program the completions that are due. Returns the first error among them.
   ibv_wc_status retire(uint32_t qp_num, PollOutput& output, bool stops_on_error);
@@ -107,7 +111,6 @@ class SendQueue {
   [[nodiscard]] uint32_t pd_handle() const { return pd_handle_; }
 
  private:
-  [[nodiscard]] int check_slow(const ibv_send_wr& wr) const;
   void add_slow(SendWqe& wqe, const ibv_send_wr& wr) const;
 
   const DeviceContext& ctx_;
@@ -131,10 +134,9 @@ class SendQueue {
   SendWqe* tail_;
 };
 
-[[gnu::always_inline]] inline SendWqe& SendQueue::add(const ibv_send_wr& wr) {
+[[gnu::always_inline]] inline SendWqe& SendQueue::add(const ibv_send_wr& wr, bool simple) {
   SendWqe& wqe = *std::exchange(tail_, after(tail_));
   ++size_;
-  const unsigned flags = wr.send_flags | always_flags_;
   wqe.wr_id = wr.wr_id;
   wqe.record.kind = wire::Kind::message;
   wqe.record.flags = 0;
@@ -142,13 +144,12 @@ class SendQueue {
   wqe.sge_count = 1;
   wqe.is_inline = false;
   wqe.is_fast = true;
-  wqe.signalled = (flags & IBV_SEND_SIGNALED) != 0;
+  wqe.signalled = ((wr.send_flags | always_flags_) & IBV_SEND_SIGNALED) != 0;
   wqe.transmitted = false;
   wqe.done = false;
   wqe.opcode = wr.opcode;
   wqe.status = IBV_WC_SUCCESS;
-  if (wr.opcode == IBV_WR_SEND && wr.num_sge == 1 && (flags & ~IBV_SEND_SIGNALED) == 0 &&
-      wr.sg_list->length <= wire::kMaxEager && !ctx_.regions.any_unreachable()) [[likely]] {
+  if (simple) [[likely]] {
     *wqe.sges = *wr.sg_list;
     wqe.record.length = wr.sg_list->length;
   } else {

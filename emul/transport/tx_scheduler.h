@@ -40,7 +40,7 @@ class TxScheduler {
   void delay_ack(FrameChannel& channel) {
     if (delayed_.empty()) polls_left_ = kPollsBeforeAck;
     delayed_.push_back(channel);
-    polling_.deferred = PollContext::kDeferredWork;
+    polling_.deferred |= PollContext::kDelayedAcks;
   }
   static void cancel_delay(FrameChannel& channel) {
     List<FrameChannel, AckDelayed>::remove(channel);
@@ -54,10 +54,14 @@ class TxScheduler {
     return true;
   }
   // The same for a poll that found nothing, unless it is the last. Returns whether it counted.
-  bool count_empty_poll() { return polls_left_ > 1 && --polls_left_ != 0; }
-  // Tells pollers whether they must come here even with no new completion.
+  bool count_empty_poll() {
+    if (polls_left_ <= 1) return false;
+    --polls_left_;
+    return true;
+  }
+  // Lets empty polls pass by again, if no ack is delayed.
   void publish() {
-    polling_.deferred = delayed_.empty() ? polling_.deferred_at_rest : PollContext::kDeferredWork;
+    if (delayed_.empty()) polling_.deferred &= ~PollContext::kDelayedAcks;
   }
 
  private:

@@ -54,8 +54,9 @@ XrcSenderQp::~XrcSenderQp() {
 }
 
 inline int XrcSenderQp::add(const ibv_send_wr& wr) {
-  if (const int error = queue.check(wr)) return error;
-  SendWqe& wqe = queue.add(wr);
+  const bool simple = queue.is_simple(wr);
+  if (const int error = simple ? 0 : queue.check(wr)) return error;
+  SendWqe& wqe = queue.add(wr, simple);
   wqe.record.qkey = 0;
   wqe.target = wr.qp_type.xrc.remote_srqn;
   return 0;

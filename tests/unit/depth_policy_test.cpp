@@ -93,6 +93,16 @@ TEST(DepthPolicy, MovesDepthToTheMemberWithBursts) {
   EXPECT_LE(process.depth(999), 4);
 }
 
+TEST(DepthPolicy, IdleMembersNeverTakeWhatIsKeptForBursts) {
+  Process process({2 * kMiB, 2 * kMiB}, 64, 8 * kKiB);
+  for (int i = 0; i < 64; ++i) process.join();
+  for (size_t member = 0; member < 63; ++member) {
+    if (process.depth(member) == 1) process.rest(member);
+  }
+  process.burst(63);
+  EXPECT_GE(process.burst(63), 8);
+}
+
 TEST(DepthPolicy, KeepsItsBoundsInAnyOrderOfEvents) {
   std::mt19937_64 random(1);
   for (int run = 0; run < 300; ++run) {
