@@ -1,11 +1,8 @@
 #include "common/lock.h"
 
 #include <linux/futex.h>
-#include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
-
-#include <cerrno>
 
 namespace verbshim {
 namespace {

@@ -81,4 +81,21 @@ Lock& process_lock();
 // Grows by one in the child at each fork(). Objects made under another value are the parent's.
 unsigned fork_generation();
 
+// The process's one T, which is never destroyed, since verbs may be called during exit(). A forked
+// child gets a new one.
+template <typename T>
+T& process_instance() {
+  struct Instance {
+    const Instance* parents;  // Or a leak checker would report it in a forked child.
+    unsigned generation;
+    T value{};
+  };
+  static Instance* current = nullptr;
+  const Guard guard(process_lock());
+  if (current == nullptr || current->generation != fork_generation()) {
+    current = new Instance{current, fork_generation()};
+  }
+  return current->value;
+}
+
 }  // namespace verbshim

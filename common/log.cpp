@@ -1,12 +1,10 @@
 #include "common/log.h"
 
-#include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cerrno>
 #include <csignal>
 #include <cstdarg>
 #include <cstdio>

@@ -2,7 +2,6 @@
 #include <rdma/rdma_user_cm.h>
 #include <unistd.h>
 
-#include <array>
 #include <cstring>
 
 #include "emul/srq/rnr_override.h"

@@ -1,16 +1,9 @@
 #pragma once
 
-#include <atomic>
-#include <memory>
-#include <optional>
-#include <unordered_map>
-
-#include "emul/context/device_context.h"
 #include "emul/pool/pool.h"
 #include "emul/rd/addresses.h"
 #include "emul/srq/shared_queue.h"
 #include "emul/xrc/domain.h"
-#include "hooks/cq_table.h"
 #include "hooks/hooks.h"
 #include "hooks/qp_records.h"
 

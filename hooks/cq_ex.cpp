@@ -95,21 +95,20 @@ int ExtendedPoller::try_vendor() {
 int ExtendedPoller::try_growable() {
   current_ = {};
   const int found = queue_.poll_vendor(1, &current_);
-  if (found != 1) return found == 0 ? ENOENT : EIO;
-  cq_.wr_id = current_.wr_id;
-  cq_.status = current_.status;
-  emulated_first_ = true;
-  return 0;
+  return found == 1 ? show_current(true) : found == 0 ? ENOENT : EIO;
 }
 
 int ExtendedPoller::try_emulated() {
   // Otherwise poll_emulated() would take the vendor's completion, without the device's fields.
   if (queue_.has_queued() && queue_.vendor_goes_first() && try_vendor() == 0) return 0;
   current_ = {};
-  if (queue_.poll_emulated(1, &current_) == 0) return ENOENT;
+  return queue_.poll_emulated(1, &current_) == 0 ? ENOENT : show_current(false);
+}
+
+int ExtendedPoller::show_current(bool is_the_vendors) {
   cq_.wr_id = current_.wr_id;
   cq_.status = current_.status;
-  emulated_first_ = false;
+  emulated_first_ = is_the_vendors;
   return 0;
 }
 

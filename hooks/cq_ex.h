@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <thread>
 
 #include "emul/progress/completion_queue.h"
@@ -37,6 +36,7 @@ class ExtendedPoller {
   int try_vendor();
   int try_growable();
   int try_emulated();
+  int show_current(bool is_the_vendors);
   void end();
 
   CompletionQueue& queue_;

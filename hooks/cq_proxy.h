@@ -1,9 +1,5 @@
 #pragma once
 
-#include <atomic>
-#include <optional>
-
-#include "common/batch_lock.h"
 #include "emul/progress/backing_cq.h"
 #include "emul/qp/queue_pair.h"
 

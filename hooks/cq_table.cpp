@@ -1,7 +1,5 @@
 #include "hooks/cq_table.h"
 
-#include <bit>
-
 namespace verbshim {
 
 // A vendor's own verbs make CQs that no hook sees.

@@ -1,11 +1,5 @@
 #pragma once
 
-#include <array>
-#include <atomic>
-#include <memory>
-#include <unordered_map>
-#include <vector>
-
 #include "emul/progress/engine.h"
 #include "hooks/cq_ex.h"
 #include "hooks/cq_proxy.h"

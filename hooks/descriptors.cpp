@@ -5,8 +5,6 @@
 #include <sys/ioctl.h>
 
 #include <cstdarg>
-#include <cstring>
-#include <span>
 
 #include "common/log.h"
 #include "hooks/boundary.h"

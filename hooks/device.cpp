@@ -1,5 +1,4 @@
 // Hooks on the context as a whole, and on protection domains.
-#include <algorithm>
 #include <cstdlib>
 
 #include "hooks/boundary.h"

@@ -1,5 +1,4 @@
 // Chooses what a new queue pair is: the vendor's own, or one of the kinds behind a proxy.
-#include <cstring>
 
 #include "common/log.h"
 #include "emul/qp/plain_qp.h"
@@ -46,9 +45,7 @@ std::unique_ptr<QueuePair> create_xrc(Context& state, ibv_qp_init_attr_ex& attr)
   check_pooled_send_ops(state.ctx.device, attr);
   state.begin_emulating();
   auto qp = std::make_unique<XrcSenderQp>(state.pool.get(), state.cqs.shadow(attr.send_cq), attr);
-  if (has(attr, IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)) {
-    add_pooled_builders(state.platform, qp->proxy(), attr.cap);
-  }
+  add_pooled_builders(state.platform, qp->proxy(), attr);
   return qp;
 }
 
@@ -57,9 +54,7 @@ std::unique_ptr<QueuePair> create_rd(Context& state, ibv_qp_init_attr_ex& attr, 
   ShadowCq& send_cq = state.cqs.shadow(attr.send_cq);
   ShadowCq& recv_cq = state.cqs.shadow(attr.recv_cq);
   auto qp = std::make_unique<RdQp>(state.pool.get(), state.addresses, srq, send_cq, recv_cq, attr);
-  if (has(attr, IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)) {
-    add_pooled_builders(state.platform, qp->proxy(), attr.cap);
-  }
+  add_pooled_builders(state.platform, qp->proxy(), attr);
   return qp;
 }
 

@@ -1,8 +1,6 @@
 #include "hooks/qp_ex.h"
 
-#include <array>
 #include <cstring>
-#include <utility>
 
 namespace verbshim {
 namespace {
@@ -123,8 +121,10 @@ void check_direct_send_ops(const Device& device, const ibv_qp_init_attr_ex& attr
   check_send_ops(attr, ops);
 }
 
-void add_pooled_builders(const Platform& platform, QpProxy& proxy, const ibv_qp_cap& cap) {
-  proxy.batch.reserve(cap, nullptr, nullptr);
+void add_pooled_builders(const Platform& platform, QpProxy& proxy,
+                         const ibv_qp_init_attr_ex& attr) {
+  if ((attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) == 0) return;
+  proxy.batch.reserve(attr.cap, nullptr, nullptr);
   add_builders(proxy.ex);
   proxy.ex.wr_complete = [](Qp qp) {
     QueuePair& owner = *reinterpret_cast<QpProxy*>(qp)->owner;

@@ -12,7 +12,7 @@ void check_direct_send_ops(const Device& device, const ibv_qp_init_attr_ex& attr
 
 // These make ibv_qp_to_qp_ex() accept the proxy. Its ibv_wr_*() calls then go to its owner's
 // post_all(), to ibv_post_send(), or to the vendor's own on the real queue pair.
-void add_pooled_builders(const Platform& platform, QpProxy& proxy, const ibv_qp_cap& cap);
+void add_pooled_builders(const Platform& platform, QpProxy& proxy, const ibv_qp_init_attr_ex& attr);
 void add_direct_builders(const Platform& platform, const DeviceOps& vendor, QpProxy& proxy,
                          const ibv_qp_cap& cap);
 void pass_builders_on(const Platform& platform, QpProxy& proxy);

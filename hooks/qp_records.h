@@ -1,9 +1,5 @@
 #pragma once
 
-#include <memory>
-#include <optional>
-#include <unordered_map>
-
 #include "hooks/cq_table.h"
 
 namespace verbshim {

@@ -1,7 +1,5 @@
 #include "hooks/registry.h"
 
-#include <cstring>
-
 #include "common/log.h"
 #include "hooks/boundary.h"
 #include "hooks/context.h"

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <memory>
-#include <unordered_map>
-
 #include "emul/context/async_events.h"
 
 namespace verbshim {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <infiniband/verbs.h>
-
 #include <optional>
 
 #include "emul/device/device_ops.h"

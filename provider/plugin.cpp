@@ -2,8 +2,6 @@
 // claims none and instead stands between each vendor and verbs_set_ops().
 #include <dlfcn.h>
 
-#include <algorithm>
-#include <array>
 #include <string>
 
 #include "common/log.h"

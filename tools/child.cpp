@@ -3,12 +3,9 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
-#include <algorithm>
-#include <array>
 #include <csignal>
 #include <cstdio>
 #include <cstring>
-#include <system_error>
 
 #include "common/descriptor.h"
 #include "common/settings/values.h"

@@ -1,14 +1,13 @@
 #include "tools/counter_reader.h"
 
 #include <dirent.h>
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <charconv>
 #include <cstring>
+#include <filesystem>
 #include <memory>
 #include <optional>
 
@@ -34,10 +33,9 @@ std::optional<std::vector<int>> numbered_entries(const std::string& path) {
 }
 
 bool names_counter_file(const std::string& link) {
-  const std::string wanted = std::string("/memfd:") + settings::kCounterFileName + " (deleted)";
-  std::string target(wanted.size() + 1, '\0');
-  const ssize_t length = readlink(link.c_str(), target.data(), target.size());
-  return length > 0 && target.substr(0, length) == wanted;
+  std::error_code error;
+  return std::filesystem::read_symlink(link, error) ==
+         std::string("/memfd:") + settings::kCounterFileName + " (deleted)";
 }
 
 struct Unmap {

@@ -2,7 +2,6 @@
 
 #include <cstdlib>
 #include <list>
-#include <optional>
 #include <stdexcept>
 
 #include "common/settings/catalog.h"

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <string>
 
 #include "tools/commands.h"
 #include "tools/loopback.h"

@@ -12,8 +12,6 @@
 
 #include "common/settings/resolve.h"
 #include "common/settings/values.h"
-#include "tools/child.h"
-#include "tools/loopback.h"
 
 namespace verbshim::tools {
 namespace {

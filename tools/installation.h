@@ -1,8 +1,5 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "tools/reports.h"
 
 // What this machine has: libibverbs, the plugin and devices.

@@ -3,10 +3,7 @@
 #include <infiniband/verbs.h>
 
 #include <cerrno>
-#include <functional>
 #include <memory>
-#include <string>
-#include <vector>
 
 #include "tools/child.h"
 

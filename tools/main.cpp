@@ -1,12 +1,10 @@
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
-#include <algorithm>
 #include <climits>
 #include <cstdio>
 #include <filesystem>
 
-#include "common/settings/catalog.h"
 #include "common/settings/resolve.h"
 #include "tools/reports.h"
 

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "tools/commands.h"
 #include "tools/counter_reader.h"
 

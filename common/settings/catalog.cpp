@@ -1,7 +1,5 @@
 #include "common/settings/catalog.h"
 
-#include <algorithm>
-#include <array>
 #include <type_traits>
 
 #include "common/settings/values.h"

@@ -1,6 +1,5 @@
 #include "common/settings/plugin_settings.h"
 
-#include <array>
 #include <atomic>
 #include <cerrno>
 #include <functional>

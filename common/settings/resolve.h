@@ -1,8 +1,5 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "common/settings/settings_file.h"
 
 namespace verbshim::settings {

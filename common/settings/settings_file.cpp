@@ -1,15 +1,10 @@
 #include "common/settings/settings_file.h"
 
-#include <fcntl.h>
 #include <ini.h>
 #include <sys/stat.h>
 
-#include <algorithm>
-#include <array>
-#include <cerrno>
 #include <cstdio>
 #include <cstring>
-#include <optional>
 
 #include "common/descriptor.h"
 #include "common/settings/values.h"

@@ -1,11 +1,7 @@
 #pragma once
 
 #include <cstddef>
-#include <string>
-#include <string_view>
-#include <vector>
 
-#include "common/log.h"
 #include "common/settings/catalog.h"
 
 namespace verbshim::settings {

@@ -14,10 +14,9 @@ struct ConnectionQuota::Total {
 };
 
 ConnectionQuota::Total& ConnectionQuota::total_for(const std::string& device) {
-  // This is never destroyed, since pools may outlive exit(). A forked child starts afresh.
-  static auto* const totals = new std::map<std::pair<unsigned, std::string>, Total>;
+  auto& totals = process_instance<std::map<std::string, Total>>();
   const Guard guard(process_lock());
-  return (*totals)[{fork_generation(), device}];
+  return totals[device];
 }
 
 ConnectionQuota::ConnectionQuota(const std::string& device, uint64_t pool_id,

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <infiniband/verbs.h>
 #include <rdma/ib_user_verbs.h>
 
 #include <deque>

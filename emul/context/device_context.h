@@ -1,14 +1,10 @@
 #pragma once
 
-#include <memory>
-
 #include "common/counters.h"
 #include "common/options.h"
 #include "emul/context/async_events.h"
-#include "emul/context/poll_context.h"
 #include "emul/context/regions.h"
 #include "emul/device/capabilities.h"
-#include "emul/device/device.h"
 
 namespace verbshim {
 

@@ -3,11 +3,8 @@
 #include <infiniband/verbs.h>
 
 #include <array>
-#include <atomic>
 #include <cstddef>
-#include <utility>
 
-#include "common/error.h"
 #include "common/lock.h"
 
 namespace verbshim {

@@ -1,10 +1,5 @@
 #pragma once
 
-#include <infiniband/verbs.h>
-
-#include <atomic>
-#include <cstddef>
-
 #include "emul/context/lookup_table.h"
 
 namespace verbshim {

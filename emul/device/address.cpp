@@ -5,12 +5,7 @@
 #include <netlink/route/neighbour.h>
 #include <netpacket/packet.h>
 
-#include <algorithm>
 #include <cstring>
-#include <memory>
-#include <optional>
-
-#include "common/error.h"
 
 namespace verbshim {
 namespace {

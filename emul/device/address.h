@@ -1,11 +1,8 @@
 #pragma once
 
-#include <infiniband/verbs.h>
 #include <netinet/in.h>
 
-#include <array>
 #include <string>
-#include <vector>
 
 #include "common/options.h"
 #include "emul/device/device.h"

@@ -3,7 +3,6 @@
 #include <thread>
 
 #include "common/clock.h"
-#include "common/error.h"
 #include "emul/device/loopback.h"
 
 namespace verbshim {

@@ -2,13 +2,11 @@
 
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <cstring>
 
 #include "common/descriptor.h"
-#include "common/error.h"
 #include "common/log.h"
 
 namespace verbshim {
@@ -170,16 +168,6 @@ Owned<ibv_qp> Device::create_qp(ibv_qp_init_attr_ex& attr) const {
                    ? ops.create_qp(attr.pd, reinterpret_cast<ibv_qp_init_attr*>(&attr))
                    : ops.create_qp_ex(context_, &attr);
   return {check(qp), {&ops}};
-}
-
-void Device::destroy(Owned<ibv_qp>& qp) const {
-  if (qp) check(ops.destroy_qp(qp.get()));
-  [[maybe_unused]] const ibv_qp* gone = qp.release();
-}
-
-void Device::destroy(Owned<ibv_cq>& cq) const {
-  if (cq) check(ops.destroy_cq(cq.get()));
-  [[maybe_unused]] const ibv_cq* gone = cq.release();
 }
 
 int Device::modify(ibv_qp* qp, ibv_qp_attr attr, int mask) const {

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <memory>
 
-#include "common/scope.h"
+#include "common/error.h"
 #include "emul/device/device_ops.h"
 
 namespace verbshim {
@@ -58,9 +58,12 @@ class Device {
                                                ibv_qp_cap& cap) const;
   // The real queue pair under a proxy.
   [[nodiscard]] Owned<ibv_qp> create_qp(ibv_qp_init_attr_ex& attr) const;
-  // These keep the object, and throw, if the device refuses.
-  void destroy(Owned<ibv_qp>& qp) const;
-  void destroy(Owned<ibv_cq>& cq) const;
+  // Calls `verb` on the object. If the device refuses, it keeps the object and throws.
+  template <typename T>
+  static void destroy(Owned<T>& object, int (*verb)(T*)) {
+    if (object) check(verb(object.get()));
+    [[maybe_unused]] const T* gone = object.release();
+  }
 
   // These return an errno.
   int modify(ibv_qp* qp, ibv_qp_attr attr, int mask) const;

@@ -1,9 +1,5 @@
 #include "emul/device/loopback.h"
 
-#include <algorithm>
-
-#include "common/error.h"
-
 namespace verbshim {
 namespace {
 

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <optional>
-
-#include "emul/device/device.h"
 #include "emul/device/rdma_cm.h"
 
 namespace verbshim {

@@ -2,9 +2,6 @@
 
 #include <rdma/rdma_cma.h>
 
-#include <array>
-#include <memory>
-#include <optional>
 #include <span>
 
 #include "emul/device/address.h"

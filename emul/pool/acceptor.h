@@ -6,10 +6,9 @@ namespace verbshim {
 
 // The passive side of a handshake. Its state is that of the connections that are held or not yet
 // open. The pool's lock guards it.
-class Acceptor {
+class Acceptor : PoolPart {
  public:
-  Acceptor(const DeviceContext& ctx, ConnectionCache& cache, Transport& transport)
-      : ctx_(ctx), cache_(cache), transport_(transport) {}
+  explicit Acceptor(const PoolPart& pool) : PoolPart(pool) {}
 
   // Holds the request until it gets a slot, or rejects it, which sleeps.
   void on_request(const CmEvent& event);
@@ -21,10 +20,6 @@ class Acceptor {
  private:
   wire::Answer answer_for(Connection& request);
   bool is_redundant(const Connection& request);
-
-  const DeviceContext& ctx_;
-  ConnectionCache& cache_;
-  Transport& transport_;
 };
 
 }  // namespace verbshim

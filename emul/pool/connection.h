@@ -1,7 +1,6 @@
 #pragma once
 
 #include "emul/cm/connection_manager.h"
-#include "emul/device/rdma_cm.h"
 #include "emul/transport/frame_channel.h"
 
 namespace verbshim {

@@ -67,6 +67,14 @@ class ConnectionCache {
   uint32_t made_ = 0;
 };
 
+// The base of the parts that work on a pool's connections.
+struct PoolPart {
+  Engine& engine_;
+  const DeviceContext& ctx_;
+  ConnectionCache& cache_;
+  Transport& transport_;
+};
+
 // An XRC SRQ's number selects one port, so that the port makes the number unique on its host.
 inline uint8_t port_choices(wire::Service service) { return service == wire::Service::rd ? 4 : 1; }
 

@@ -7,10 +7,9 @@ namespace verbshim {
 
 // The active side of a handshake. It owns the estimate of how long one takes, and each flow's
 // choice of port and its retries. The pool's lock guards it.
-class Connector {
+class Connector : PoolPart {
  public:
-  Connector(const DeviceContext& ctx, ConnectionCache& cache, Transport& transport)
-      : ctx_(ctx), cache_(cache), transport_(transport), flows_(transport.tx_flows) {}
+  explicit Connector(const PoolPart& pool) : PoolPart(pool) {}
 
   [[nodiscard]] Clock::duration handshake_time() const { return handshake_time_; }
   // Begins a connection for the flow. The caller has taken a slot.
@@ -27,10 +26,7 @@ class Connector {
   void on_absent(Connection& connection, bool on_every_port);
   bool recognise(TxFlow& flow, const wire::Answer& answer);
 
-  const DeviceContext& ctx_;
-  ConnectionCache& cache_;
-  Transport& transport_;
-  TxFlowTable& flows_;
+  TxFlowTable& flows_ = transport_.tx_flows;
   Clock::duration handshake_time_{};  // A moving average.
 };
 

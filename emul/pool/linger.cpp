@@ -8,20 +8,11 @@ namespace {
 
 // Those of the process that have started. None is destroyed while exit() waits for it.
 struct Started {
-  const Started* parents;  // Or a leak checker would report it in a forked child.
   std::timed_mutex mutex;  // Taken before any pool's lock.
   std::set<Linger*> all;
-  unsigned generation = fork_generation();
 };
 
-Started& started() {
-  // This is never destroyed, and a forked child starts afresh.
-  static Started* current = nullptr;
-  const Guard guard(process_lock());
-  if (current == nullptr || current->generation != fork_generation())
-    current = new Started{current, {}, {}};
-  return *current;
-}
+Started& started() { return process_instance<Started>(); }
 
 }  // namespace
 
@@ -54,13 +45,13 @@ void Linger::wait(const std::function<bool(const TxEndpoint&)>& is_awaited, bool
       if (!for_acks || !connection.is_open()) continue;
       if (asks_now && (!connection.acks_due.empty() || !connection.ring.all_frames_done())) {
         connection.request_confirmation();
-        scheduler_.ready.push_back(connection);
+        transport_.scheduler.ready.push_back(connection);
       }
       awaits_confirmation = awaits_confirmation || connection.awaits_confirmation();
     }
     return awaits_confirmation;
   };
-  for (const Time end = Clock::now() + engine_.ctx().options.rd_linger; started_;) {
+  for (const Time end = Clock::now() + ctx_.options.rd_linger; started_;) {
     if (const std::unique_lock guard(engine_.polling().lock, std::try_to_lock); guard && !owes())
       return;
     if (Clock::now() >= end) return;

@@ -7,10 +7,9 @@ namespace verbshim {
 // A program may destroy its queue pair, or exit, straight after its last message. This makes it
 // wait, for rd_linger at most, while the pool still owes its peers a send or an ack. It owns the
 // list of senders, which the pool's lock guards. Its calls are made without that lock.
-class Linger : NonCopyable {
+class Linger : PoolPart, NonCopyable {
  public:
-  Linger(Engine& engine, ConnectionCache& cache, TxScheduler& scheduler)
-      : engine_(engine), cache_(cache), scheduler_(scheduler) {}
+  explicit Linger(const PoolPart& pool) : PoolPart(pool) {}
 
   List<TxEndpoint, Registered> senders;
 
@@ -26,9 +25,6 @@ class Linger : NonCopyable {
   static void at_exit();
   void wait(const std::function<bool(const TxEndpoint&)>& is_awaited, bool for_acks);
 
-  Engine& engine_;
-  ConnectionCache& cache_;
-  TxScheduler& scheduler_;
   std::atomic<bool> started_{false};
 };
 

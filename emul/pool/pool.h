@@ -53,11 +53,12 @@ class Pool final : public Engine {
   std::optional<Listeners> listeners_;
   ibv_cq* datagram_cq_ = nullptr;
   ConnectionCache cache_{*this, transport_};
-  Connector connector_{ctx_, cache_, transport_};
-  Acceptor acceptor_{ctx_, cache_, transport_};
-  SlotArbiter arbiter_{*this, cache_, transport_, connector_, acceptor_};
-  Watchdog watchdog_{ctx_, cache_, transport_, connector_, acceptor_};
-  Linger linger_{*this, cache_, transport_.scheduler};
+  const PoolPart parts_{*this, ctx_, cache_, transport_};
+  Connector connector_{parts_};
+  Acceptor acceptor_{parts_};
+  SlotArbiter arbiter_{parts_, connector_, acceptor_};
+  Watchdog watchdog_{parts_, connector_, acceptor_};
+  Linger linger_{parts_};
   bool is_open_ = false;
 };
 

@@ -20,7 +20,7 @@ bool is_idle(const Connection& connection, Time now) {
 
 void SlotArbiter::run(CmChannel& channel, bool owes_a_slot, Time now) {
   // Attempts leave room for peers' requests, and those at silent hosts leave room for the others.
-  const uint32_t size = engine_.ctx().options.pool_size;
+  const uint32_t size = ctx_.options.pool_size;
   std::array<int64_t, 2> attempts_left{std::max(size / 2, 1U), std::max(size / 4, 1U)};
   std::vector<Connection*> requests;
   for (Connection& connection : cache_.all()) {

@@ -11,15 +11,10 @@ namespace verbshim {
 // Local flows and peers' requests are served in one order, oldest first. Open connections always
 // drain, an attempt never waits for ever, and the oldest request may displace a younger attempt, so
 // full pools cannot wait for each other in a circle.
-class SlotArbiter {
+class SlotArbiter : PoolPart {
  public:
-  SlotArbiter(Engine& engine, ConnectionCache& cache, Transport& transport, Connector& connector,
-              Acceptor& acceptor)
-      : engine_(engine),
-        cache_(cache),
-        transport_(transport),
-        connector_(connector),
-        acceptor_(acceptor) {}
+  SlotArbiter(const PoolPart& pool, Connector& connector, Acceptor& acceptor)
+      : PoolPart(pool), connector_(connector), acceptor_(acceptor) {}
 
   // `owes_a_slot` says that another pool of the process has asked for one.
   void run(CmChannel& channel, bool owes_a_slot, Time now);
@@ -27,9 +22,6 @@ class SlotArbiter {
  private:
   void evict(uint32_t wanted, const Connection* oldest_request, Time now);
 
-  Engine& engine_;
-  ConnectionCache& cache_;
-  Transport& transport_;
   Connector& connector_;
   Acceptor& acceptor_;
 };

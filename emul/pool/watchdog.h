@@ -7,15 +7,10 @@ namespace verbshim {
 
 // Owns the timers in each Connection. It ends handshakes that take too long, pings silent peers,
 // closes idle connections, and has broken ones destroyed. The pool's lock guards it.
-class Watchdog {
+class Watchdog : PoolPart {
  public:
-  Watchdog(const DeviceContext& ctx, ConnectionCache& cache, Transport& transport,
-           Connector& connector, Acceptor& acceptor)
-      : ctx_(ctx),
-        cache_(cache),
-        transport_(transport),
-        connector_(connector),
-        acceptor_(acceptor) {}
+  Watchdog(const PoolPart& pool, Connector& connector, Acceptor& acceptor)
+      : PoolPart(pool), connector_(connector), acceptor_(acceptor) {}
 
   void run(Time now);
 
@@ -23,9 +18,6 @@ class Watchdog {
   void check_open(Connection& connection, Time now);
   void check_broken(Connection& connection, Time now);
 
-  const DeviceContext& ctx_;
-  ConnectionCache& cache_;
-  Transport& transport_;
   Connector& connector_;
   Acceptor& acceptor_;
 };

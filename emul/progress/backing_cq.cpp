@@ -1,8 +1,5 @@
 #include "emul/progress/backing_cq.h"
 
-#include <atomic>
-#include <unordered_map>
-
 namespace verbshim {
 namespace {
 
@@ -45,7 +42,7 @@ void BackingCq::unlist() {
 }
 
 void BackingCq::destroy() {
-  ctx_.device.destroy(cq_);
+  Device::destroy(cq_, ctx_.device.ops.destroy_cq);
   unlist();
   pthread_mutex_lock(&visible_.mutex);
   while (visible_.comp_events_completed < forwarded_)

@@ -1,7 +1,5 @@
 #include "emul/progress/completion_queue.h"
 
-#include <algorithm>
-
 #include "emul/progress/engine.h"
 
 namespace verbshim {

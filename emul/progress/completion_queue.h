@@ -1,10 +1,7 @@
 #pragma once
 
-#include <atomic>
-#include <memory>
 #include <span>
 
-#include "emul/context/device_context.h"
 #include "emul/progress/cq_notifier.h"
 #include "emul/progress/growable_cq.h"
 

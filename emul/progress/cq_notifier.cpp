@@ -2,8 +2,6 @@
 
 #include <sched.h>
 
-#include <algorithm>
-
 #include "common/log.h"
 #include "emul/device/loopback.h"
 

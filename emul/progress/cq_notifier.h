@@ -1,7 +1,5 @@
 #pragma once
 
-#include <memory>
-
 #include "emul/context/device_context.h"
 #include "emul/progress/reactor.h"
 

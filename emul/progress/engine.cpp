@@ -2,8 +2,6 @@
 
 #include <poll.h>
 
-#include <algorithm>
-
 namespace verbshim {
 namespace {
 

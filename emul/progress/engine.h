@@ -1,10 +1,6 @@
 #pragma once
 
-#include <vector>
-
-#include "emul/context/device_context.h"
 #include "emul/progress/completion_queue.h"
-#include "emul/progress/reactor.h"
 
 namespace verbshim {
 

@@ -7,7 +7,6 @@
 #include <array>
 #include <csignal>
 
-#include "common/lock.h"
 #include "common/log.h"
 
 namespace verbshim {
@@ -26,23 +25,6 @@ Time call(Watcher& watcher, bool was_woken) {
 }
 
 }  // namespace
-
-Reactor& Reactor::instance() {
-  // Never destroyed: the thread may be running while the process exits.
-  struct Instance {
-    const Instance* parents;  // Or a leak checker would report it in a forked child.
-    Reactor reactor;
-  };
-  static Instance* current = nullptr;
-  const Guard guard(process_lock());
-  if (current == nullptr || current->reactor.inherited())
-    current = new Instance{current, Reactor()};
-  return current->reactor;
-}
-
-Reactor::Reactor() : generation_(fork_generation()) {}
-
-bool Reactor::inherited() const { return generation_ != fork_generation(); }
 
 void Reactor::start() {
   Descriptor epoll(epoll_create1(EPOLL_CLOEXEC));
@@ -106,13 +88,8 @@ void Reactor::remove(Watcher& watcher) {
   interrupt_ = {};
 }
 
-void Reactor::watch_edges(Watcher& watcher, int fd) {
-  epoll_event interest{.events = EPOLLIN | EPOLLET, .data = {.ptr = &watcher}};
-  check(epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &interest));
-}
-
-void Reactor::watch(Watcher& watcher, int fd) {
-  epoll_event interest{.events = EPOLLIN, .data = {.ptr = &watcher}};
+void Reactor::watch(Watcher& watcher, int fd, bool on_edges) {
+  epoll_event interest{.events = on_edges ? EPOLLIN | EPOLLET : EPOLLIN, .data = {.ptr = &watcher}};
   check(epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &interest));
 }
 

@@ -1,14 +1,12 @@
 #pragma once
 
-#include <pthread.h>
-
 #include <boost/heap/d_ary_heap.hpp>
 #include <condition_variable>
-#include <mutex>
 #include <unordered_map>
 
 #include "common/clock.h"
 #include "common/descriptor.h"
+#include "common/lock.h"
 
 namespace verbshim {
 
@@ -29,16 +27,15 @@ class Watcher {
 // while something is watched.
 class Reactor {
  public:
-  static Reactor& instance();
+  static Reactor& instance() { return process_instance<Reactor>(); }
 
   // add() and remove() may wait for the thread, so the caller holds no engine's lock.
   void add(Watcher& watcher);
   void remove(Watcher& watcher);
 
+  // A descriptor that is written and never read needs `on_edges`.
+  void watch(Watcher& watcher, int fd, bool on_edges = false);
   // Closing a descriptor is not enough to end its watch, since a forked child may hold a copy.
-  void watch(Watcher& watcher, int fd);
-  // For a descriptor that is written and never read.
-  void watch_edges(Watcher& watcher, int fd);
   void unwatch(int fd);
   void wake(Watcher& watcher);
 
@@ -53,14 +50,13 @@ class Reactor {
       boost::heap::d_ary_heap<Deadline, boost::heap::arity<2>, boost::heap::mutable_<true>,
                               boost::heap::compare<std::greater<>>>;
 
-  Reactor();
   void start();
   void run();
   bool mark_woken(Watcher* watcher);
   int call_due();
-  [[nodiscard]] bool inherited() const;
+  [[nodiscard]] bool inherited() const { return generation_ != fork_generation(); }
 
-  const unsigned generation_;
+  const unsigned generation_ = fork_generation();
   Descriptor epoll_;
   Descriptor interrupt_;
 

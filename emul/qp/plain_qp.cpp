@@ -32,7 +32,7 @@ void PlainQp::query(ibv_qp_attr& attr, int mask, ibv_qp_init_attr& init) {
 }
 
 void PlainQp::close() {
-  ctx_.device.destroy(qp_);
+  Device::destroy(qp_, ctx_.device.ops.destroy_qp);
   // A thread that has read one of its events may still be inside note_fatal().
   ctx_.events->retire(proxy_.qp);
 }

@@ -1,10 +1,5 @@
 #pragma once
 
-#include <infiniband/verbs.h>
-
-#include <cstddef>
-#include <span>
-
 #include "emul/context/device_context.h"
 #include "emul/qp/inline_sender.h"
 #include "emul/qp/work_batch.h"

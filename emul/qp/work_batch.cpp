@@ -1,7 +1,6 @@
 #include "emul/qp/work_batch.h"
 
 #include <algorithm>
-#include <cerrno>
 
 namespace verbshim {
 

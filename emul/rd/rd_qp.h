@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "emul/pool/pooled_send_qp.h"
 #include "emul/rd/addresses.h"
 #include "emul/srq/shared_queue.h"

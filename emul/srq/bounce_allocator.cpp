@@ -1,7 +1,6 @@
 #include "emul/srq/bounce_allocator.h"
 
 #include <algorithm>
-#include <vector>
 
 namespace verbshim {
 namespace {

@@ -1,9 +1,7 @@
 #pragma once
 
 #include <functional>
-#include <list>
 
-#include "emul/context/poll_context.h"
 #include "emul/srq/bounce_pool.h"
 #include "emul/srq/staging_budget.h"
 

@@ -1,7 +1,6 @@
 #include "emul/srq/bounce_pool.h"
 
 #include <algorithm>
-#include <atomic>
 
 #include "common/random.h"
 #include "emul/srq/staging_budget.h"

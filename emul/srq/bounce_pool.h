@@ -1,13 +1,9 @@
 #pragma once
 
-#include <array>
 #include <list>
-#include <memory>
-#include <vector>
 
 #include "common/counters.h"
 #include "common/list.h"
-#include "emul/device/device.h"
 #include "emul/srq/recv_wqe_queue.h"
 
 namespace verbshim {

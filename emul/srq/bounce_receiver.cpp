@@ -1,8 +1,6 @@
 // How messages get from members into the program's entries.
 #include "emul/srq/bounce_receiver.h"
 
-#include <algorithm>
-
 #include "common/log.h"
 #include "emul/srq/write_marks.h"
 

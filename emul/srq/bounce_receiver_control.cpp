@@ -1,5 +1,4 @@
 // The life of a member, the entries that need preparation, and the background thread's share.
-#include <algorithm>
 #include <thread>
 
 #include "common/log.h"

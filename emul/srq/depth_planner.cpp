@@ -1,8 +1,5 @@
 #include "emul/srq/depth_planner.h"
 
-#include <algorithm>
-#include <bit>
-
 #include "common/log.h"
 
 namespace verbshim {

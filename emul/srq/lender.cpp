@@ -1,7 +1,5 @@
 #include "emul/srq/lender.h"
 
-#include <algorithm>
-
 namespace verbshim {
 
 Lender::Lender(const DeviceContext& ctx, ibv_pd* pd, RecvWqeQueue& entries,

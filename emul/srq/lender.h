@@ -1,7 +1,5 @@
 #pragma once
 
-#include <list>
-
 #include "emul/srq/member_table.h"
 
 namespace verbshim {

@@ -1,7 +1,5 @@
 #include "emul/srq/loopback_copier.h"
 
-#include <algorithm>
-
 #include "common/log.h"
 #include "emul/srq/srq_limits.h"
 

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <memory>
-
 #include "emul/context/device_context.h"
 #include "emul/device/loopback.h"
 #include "emul/srq/bounce_pool.h"

@@ -1,10 +1,6 @@
 #pragma once
 
-#include <optional>
-
-#include "common/list.h"
 #include "emul/progress/completion_queue.h"
-#include "emul/progress/reactor.h"
 #include "emul/srq/bounce_pool.h"
 #include "emul/srq/staging_budget.h"
 

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <optional>
-
-#include "emul/qp/queue_pair.h"
 #include "emul/srq/rnr_override.h"
 #include "emul/srq/shared_queue.h"
 #include "emul/srq/staged_qp.h"

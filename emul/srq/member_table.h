@@ -1,7 +1,5 @@
 #pragma once
 
-#include <unordered_map>
-
 #include "emul/srq/member.h"
 
 namespace verbshim {

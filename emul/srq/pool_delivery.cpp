@@ -1,5 +1,4 @@
 // How the pool's messages reach the program's entries.
-#include <algorithm>
 
 #include "emul/srq/receive_queue.h"
 

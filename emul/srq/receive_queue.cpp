@@ -1,8 +1,6 @@
 // The verbs that the program calls on a receive queue.
 #include "emul/srq/receive_queue.h"
 
-#include <algorithm>
-
 namespace verbshim {
 
 [[gnu::noinline]] int ReceiveQueue::post_contended(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {

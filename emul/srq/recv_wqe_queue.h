@@ -1,11 +1,7 @@
 #pragma once
 
-#include <infiniband/verbs.h>
-
-#include <array>
 #include <cstring>
 #include <span>
-#include <vector>
 
 #include "emul/context/async_events.h"
 #include "emul/context/regions.h"

@@ -1,7 +1,5 @@
 #include "emul/srq/refiller.h"
 
-#include <algorithm>
-
 namespace verbshim {
 namespace {
 

@@ -1,7 +1,6 @@
 #include "emul/srq/rnr_override.h"
 
 #include <set>
-#include <system_error>
 
 #include "common/lock.h"
 

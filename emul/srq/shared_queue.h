@@ -1,7 +1,5 @@
 #pragma once
 
-#include <atomic>
-
 #include "common/users.h"
 #include "emul/qp/queue_pair.h"
 #include "emul/srq/receive_queue.h"

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <algorithm>
-
 #include "common/options.h"
 #include "emul/device/device.h"
 

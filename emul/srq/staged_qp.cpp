@@ -53,7 +53,7 @@ void StagedQp::while_paused(Step step) {
 }
 
 void StagedQp::close() {
-  while_paused([this] { device_.destroy(qp_); });
+  while_paused([this] { Device::destroy(qp_, device_.ops.destroy_qp); });
 }
 
 void StagedQp::modify(const ibv_qp_attr& attr, int mask) {

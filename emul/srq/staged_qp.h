@@ -1,7 +1,5 @@
 #pragma once
 
-#include <atomic>
-
 #include "emul/srq/receive_queue.h"
 
 namespace verbshim {

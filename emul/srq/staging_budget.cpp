@@ -1,7 +1,6 @@
 #include "emul/srq/staging_budget.h"
 
 #include <linux/capability.h>
-#include <pthread.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysinfo.h>
@@ -12,7 +11,6 @@
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
-#include <memory>
 #include <string>
 
 #include "emul/device/device.h"

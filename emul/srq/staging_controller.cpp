@@ -1,7 +1,5 @@
 #include "emul/srq/staging_controller.h"
 
-#include <algorithm>
-#include <bit>
 #include <cinttypes>
 
 #include "common/log.h"

@@ -1,8 +1,5 @@
 #include "emul/srq/write_marks.h"
 
-#include <cstring>
-#include <span>
-
 #include "emul/srq/member.h"
 
 namespace verbshim::write_marks {

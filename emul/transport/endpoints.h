@@ -1,8 +1,5 @@
 #pragma once
 
-#include <atomic>
-#include <unordered_map>
-
 #include "emul/srq/receive_queue.h"
 #include "emul/transport/tx_flow.h"
 

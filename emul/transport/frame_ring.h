@@ -1,8 +1,5 @@
 #pragma once
 
-#include <optional>
-
-#include "common/error.h"
 #include "emul/device/device.h"
 #include "emul/transport/wire.h"
 

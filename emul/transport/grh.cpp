@@ -2,8 +2,6 @@
 
 #include <netinet/ip.h>
 
-#include <bit>
-#include <cstring>
 #include <numeric>
 
 namespace verbshim {

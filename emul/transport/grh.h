@@ -1,8 +1,5 @@
 #pragma once
 
-#include <array>
-
-#include "emul/device/address.h"
 #include "emul/srq/receive_queue.h"
 
 namespace verbshim {

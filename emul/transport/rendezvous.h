@@ -1,7 +1,5 @@
 #pragma once
 
-#include <boost/circular_buffer.hpp>
-
 #include "emul/transport/endpoints.h"
 #include "emul/transport/frame_ring.h"
 

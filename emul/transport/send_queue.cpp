@@ -1,8 +1,5 @@
 #include "emul/transport/send_queue.h"
 
-#include <algorithm>
-#include <span>
-
 namespace verbshim {
 namespace {
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <boost/intrusive/slist.hpp>
-#include <vector>
 
 #include "common/list.h"
 #include "emul/progress/completion_queue.h"

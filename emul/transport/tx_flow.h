@@ -1,8 +1,5 @@
 #pragma once
 
-#include <bit>
-#include <memory>
-
 #include "emul/device/address.h"
 #include "emul/transport/send_queue.h"
 

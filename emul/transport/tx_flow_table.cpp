@@ -1,7 +1,5 @@
 #include "emul/transport/tx_flow_table.h"
 
-#include <algorithm>
-
 namespace verbshim {
 namespace {
 

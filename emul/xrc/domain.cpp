@@ -2,8 +2,6 @@
 
 #include <sys/eventfd.h>
 
-#include <algorithm>
-
 namespace verbshim {
 namespace {
 
@@ -19,7 +17,7 @@ XrcDomain::XrcDomain(DeviceContext& ctx, int fd, int oflags)
       table_(fds_[0].get()) {
   reactor_.add(*this);
   try {
-    reactor_.watch_edges(*this, changes_fd());
+    reactor_.watch(*this, changes_fd(), true);
     if (locator_) reactor_.watch(*this, locator_->socket());
   } catch (const std::exception&) {
     leave_reactor();

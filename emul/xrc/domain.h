@@ -3,8 +3,6 @@
 #include <map>
 
 #include "common/users.h"
-#include "emul/context/device_context.h"
-#include "emul/progress/reactor.h"
 #include "emul/transport/endpoints.h"
 #include "emul/xrc/domain_locator.h"
 #include "emul/xrc/target_table.h"

@@ -1,7 +1,5 @@
 #include "emul/xrc/sender_qp.h"
 
-#include <algorithm>
-
 #include "common/log.h"
 #include "emul/qp/qp_states.h"
 #include "emul/xrc/target_table.h"

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "emul/pool/pool.h"
-#include "emul/qp/queue_pair.h"
 #include "emul/xrc/domain.h"
 
 namespace verbshim {

@@ -1,7 +1,6 @@
 #include "emul/xrc/target_table.h"
 
 #include <sys/mman.h>
-#include <sys/stat.h>
 
 #include <cstring>
 

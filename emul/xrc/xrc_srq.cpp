@@ -17,7 +17,7 @@ XrcSrq::XrcSrq(std::shared_ptr<Pool> pool, XrcDomain& domain, CompletionQueue& c
   pool_->open();
   reactor_.add(*this);
   try {
-    reactor_.watch_edges(*this, changes_fd_.get());
+    reactor_.watch(*this, changes_fd_.get(), true);
     pool_->listen_on_a_free_number(*this, kFirstXrcSrq, kFirstXrcTarget - 1);
   } catch (const std::exception&) {
     leave();
