@@ -1,4 +1,4 @@
-add_library(verbshim_common STATIC lock.cpp log.cpp)
+add_library(verbshim_common STATIC lock.cpp log.cpp published_counters.cpp)
 target_link_libraries(verbshim_common PUBLIC Boost::headers Threads::Threads)
 
 add_subdirectory(settings)

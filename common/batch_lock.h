@@ -8,8 +8,8 @@
 
 namespace verbshim {
 
-// The mutex that the extended verbs hold over a batch. Each side is one atomic instruction and a
-// branch on its flags, which keeps the entry points free of a stack frame.
+// The mutex that the extended verbs hold over a batch. Locking and unlocking each take one atomic
+// instruction, which keeps the entry points free of a stack frame.
 class BatchLock : NonCopyable {
  public:
   BatchLock() { sem_init(&turns_, 0, 0); }
@@ -41,7 +41,7 @@ class BatchLock : NonCopyable {
     return result;
   }
 
-  std::atomic<int> waiters_{-1};  // Less than none while the lock is free.
+  std::atomic<int> waiters_{-1};  // It is -1 while the lock is free.
   sem_t turns_{};
 };
 

@@ -33,15 +33,9 @@ struct alignas(64) Counters {
   Counter resends;
 };
 
-// Where engines keep their counters. Thread-safe, and never called on the data path.
-class CounterStore {
- public:
-  // Zeroed counters for one engine on `device`. Throws only std::bad_alloc.
-  virtual Counters& acquire(const char* device) = 0;
-  virtual void release(Counters& counters) noexcept = 0;
-
- protected:
-  ~CounterStore() = default;
-};
+// Zeroed counters for one engine on `device`, where `verbshim stats` finds them. Both calls are
+// thread-safe, and never made on the data path.
+Counters& acquire_counters(const char* device);
+void release_counters(Counters& counters) noexcept;
 
 }  // namespace verbshim

@@ -13,13 +13,10 @@ add_library(verbshim_emul STATIC
   progress/growable_cq.cpp
   progress/reactor.cpp
   qp/inline_sender.cpp
-  qp/plain_qp.cpp
   qp/qp_states.cpp
   qp/queue_pair.cpp
   qp/work_batch.cpp
   cm/connection_manager.cpp
-  cm/connection_quota.cpp
-  cm/listeners.cpp
   srq/bounce_allocator.cpp
   srq/bounce_pool.cpp
   srq/bounce_receiver.cpp
@@ -62,7 +59,6 @@ add_library(verbshim_emul STATIC
   xrc/domain.cpp
   xrc/domain_locator.cpp
   xrc/sender_qp.cpp
-  xrc/target_qp.cpp
   xrc/target_table.cpp
   xrc/xrc_srq.cpp)
 target_include_directories(verbshim_emul SYSTEM PUBLIC ${rdmacm_INCLUDE_DIRS})

@@ -1,5 +1,4 @@
-// With rd on, the plugin notes where each address handle leads. iWARP has none, so it gets
-// stand-ins.
+// With rd on, the plugin notes where each address handle leads. iWARP gets stand-ins for them.
 #include "common/log.h"
 #include "hooks/boundary.h"
 #include "hooks/context.h"

@@ -1,7 +1,6 @@
 #include "hooks/context.h"
 
 #include "common/log.h"
-#include "hooks/registry.h"
 
 namespace verbshim {
 namespace {
@@ -61,10 +60,7 @@ bool pool_suits(const Device& device) {
 }  // namespace
 
 Context::Context(const Platform& provider, ibv_context* context, Options options)
-    : ctx(context, unsupported_ops(), std::move(options), provider.counters()),
-      platform(provider) {}
-
-Context::~Context() = default;
+    : ctx(context, unsupported_ops(), std::move(options)), platform(provider) {}
 
 void Context::set_ops(const DeviceOps& ops) {
   ibv_context* context = ctx.device.context();
@@ -127,9 +123,9 @@ void Context::announce(const Emulation& setting, const char* verb) {
 
 int Context::take_over_events(int real_fd) {
   auto events = std::make_shared<AsyncEvents>(ctx.device, real_fd);
-  Registry::instance().set_events(ctx.device.context(), events);
-  ctx.events = std::move(events);
   log(LogLevel::debug, "%s: hooked", ctx.device.name());
+  const Guard guard(process_lock());  // The Registry reads the field under it.
+  ctx.events = std::move(events);
   return ctx.events->visible_fd();
 }
 
@@ -152,67 +148,18 @@ void Context::begin_pacing() {
   set_ops(ops);
 }
 
-template <typename Object>
-void Context::keep_in(std::unordered_map<Object*, std::unique_ptr<Object>>& objects,
-                      std::unique_ptr<Object> object, const ibv_pd* pd) {
-  const Guard guard(objects_);
-  unsigned& users = pd_users_[pd];
-  Object* key = object.get();
-  objects[key] = std::move(object);
-  ++users;
-}
-
-template <typename Object>
-void Context::discard_from(std::unordered_map<Object*, std::unique_ptr<Object>>& objects,
-                           Object& object, const ibv_pd* pd) {
-  std::unique_lock guard(objects_);
-  auto node = objects.extract(&object);
-  guard.unlock();
-  node = {};
-  guard.lock();
-  if (--pd_users_[pd] == 0) pd_users_.erase(pd);
-}
-
-ibv_qp* Context::keep(std::unique_ptr<QueuePair> qp) {
-  ibv_qp* visible = &qp->proxy().qp;
-  keep_in(qps_, std::move(qp), visible->pd);
-  return visible;
-}
-
-ibv_srq* Context::keep(std::unique_ptr<SharedQueue> srq) {
-  ibv_srq* visible = srq->srq();
-  keep_in(srqs_, std::move(srq), visible->pd);
-  return visible;
-}
-
-ibv_xrcd* Context::keep(std::unique_ptr<XrcDomain> domain) {
-  ibv_xrcd* visible = domain->xrcd();
-  keep_in(domains_, std::move(domain), nullptr);
-  return visible;
-}
-
 XrcDomain& Context::domain(ibv_xrcd* xrcd) const {
   if (xrcd == nullptr || xrcd->context != ctx.device.context()) fail(EINVAL);
   return XrcDomain::of(xrcd);
 }
 
-void Context::discard(XrcDomain& domain) { discard_from(domains_, domain, nullptr); }
-void Context::discard(QueuePair& qp) { discard_from(qps_, qp, qp.proxy().qp.pd); }
-void Context::discard(SharedQueue& srq) { discard_from(srqs_, srq, srq.srq()->pd); }
-
-bool Context::uses(const ibv_pd* pd) {
-  const Guard guard(objects_);
-  const auto found = pd_users_.find(pd);
-  return found != pd_users_.end() && found->second != 0;
-}
-
 void Context::note_pd(ibv_pd* pd) {
-  const Guard guard(objects_);
+  const Guard guard(pds_lock_);
   pds_[pd->handle] = pd;
 }
 
 void Context::forget_pd(const ibv_pd* pd, uint32_t handle) {
-  const Guard guard(objects_);
+  const Guard guard(pds_lock_);
   if (const auto found = pds_.find(handle); found != pds_.end() && found->second == pd) {
     pds_.erase(found);
   }
@@ -221,16 +168,14 @@ void Context::forget_pd(const ibv_pd* pd, uint32_t handle) {
 // A parent domain has the handle of the one inside it. Its own verb cannot be hooked, since ionic
 // knows its contexts by that entry point.
 ibv_pd* Context::without_parent(ibv_pd* pd) {
-  const Guard guard(objects_);
+  const Guard guard(pds_lock_);
   const auto found = pds_.find(pd->handle);
   return found != pds_.end() ? found->second : pd;
 }
 
 void Context::shut_down() {
   if (ctx.events) ctx.events->stop_waiting_for_acknowledgements();
-  qps_.clear();
-  srqs_.clear();
-  domains_.clear();
+  objects.clear();
   qp_records.clear();
   cqs.clear();
 }

@@ -5,11 +5,13 @@
 #include "emul/srq/shared_queue.h"
 #include "emul/xrc/domain.h"
 #include "hooks/hooks.h"
+#include "hooks/object_table.h"
 #include "hooks/qp_records.h"
 
 namespace verbshim {
 
-// The plugin's state for one open context.
+// Owns all of the plugin's state for one open context, and decides what is emulated there. Each
+// public member has its own lock.
 class Context : NonCopyable {
  public:
   struct Features {
@@ -19,7 +21,6 @@ class Context : NonCopyable {
   };
 
   Context(const Platform& provider, ibv_context* context, Options options);
-  ~Context();
 
   // One load, from a field that libibverbs keeps for old programs and that none of them read.
   static Context& of(ibv_context* context) {
@@ -35,6 +36,7 @@ class Context : NonCopyable {
   QpRecords qp_records{ctx};
   Addresses addresses{ctx.poll_contexts};
   SharedPool pool{ctx};
+  ObjectTable objects;
   const Platform& platform;
 
   [[nodiscard]] const DeviceOps& vendor() const { return ctx.device.ops; }
@@ -64,15 +66,8 @@ class Context : NonCopyable {
   // From now on a post first makes room in a CQ that has outgrown the device's.
   void begin_pacing();
 
-  ibv_qp* keep(std::unique_ptr<QueuePair> qp);
-  ibv_srq* keep(std::unique_ptr<SharedQueue> srq);
-  ibv_xrcd* keep(std::unique_ptr<XrcDomain> domain);
-  void discard(XrcDomain& domain);
-  void discard(QueuePair& qp);
-  void discard(SharedQueue& srq);
   // Throws EINVAL for a domain that is not this context's.
   XrcDomain& domain(ibv_xrcd* xrcd) const;
-  bool uses(const ibv_pd* pd);
   void note_pd(ibv_pd* pd);
   void forget_pd(const ibv_pd* pd, uint32_t handle);
   // For a parent domain, the protection domain inside it; otherwise `pd`.
@@ -85,17 +80,12 @@ class Context : NonCopyable {
   // report no RDMA reads, and early mana's provider cannot post at all.
   [[nodiscard]] bool has_rc() const { return posts_sends_ && ctx.capabilities.reports_rc(); }
   void set_ops(const DeviceOps& ops);
-  template <typename Object>
-  void keep_in(std::unordered_map<Object*, std::unique_ptr<Object>>& objects,
-               std::unique_ptr<Object> object, const ibv_pd* pd);
-  template <typename Object>
-  void discard_from(std::unordered_map<Object*, std::unique_ptr<Object>>& objects, Object& object,
-                    const ibv_pd* pd);
 
   const unsigned generation_ = fork_generation();
 
+  // These two are written only while the context opens.
   bool posts_sends_ = false;
-  bool has_every_op_ = false;
+  bool has_every_op_ = false;  // The vendor has each verb that could be emulated.
 
   Lock setup_;  // Guards the next four fields. Taken before process_lock().
   std::vector<const Emulation*> announced_;
@@ -103,12 +93,8 @@ class Context : NonCopyable {
   std::optional<Features> features_;
   bool emulating_ = false;
 
-  Lock objects_;                               // A leaf. Guards the maps.
+  Lock pds_lock_;                              // A leaf. Guards `pds_`.
   std::unordered_map<uint32_t, ibv_pd*> pds_;  // By handle.
-  std::unordered_map<const ibv_pd*, unsigned> pd_users_;
-  std::unordered_map<XrcDomain*, std::unique_ptr<XrcDomain>> domains_;
-  std::unordered_map<SharedQueue*, std::unique_ptr<SharedQueue>> srqs_;
-  std::unordered_map<QueuePair*, std::unique_ptr<QueuePair>> qps_;
 };
 
 // Each file of hooks adds its own to the table.

@@ -10,7 +10,7 @@ ibv_cq* make_proxy(Context& state, int entries, ibv_comp_channel* channel, int v
 }
 
 ibv_cq* noted(Context& state, ibv_cq* cq, const CqOrigin& origin) {
-  Owned<ibv_cq> owner(cq, {&state.vendor()});
+  Owned<ibv_cq> owner(cq, {state.vendor().destroy_cq});
   state.cqs.note(cq, origin);
   return owner.release();
 }

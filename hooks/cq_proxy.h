@@ -26,7 +26,7 @@ struct CqProxy {
     ibv_cq_ex ex;
     std::byte room[sizeof(ibv_cq_ex) + 128];  // ibv_cq_ex grows between releases.
   };
-  ibv_cq* real = nullptr;
+  ibv_cq* real = nullptr;  // The CQ that `backing` owns. Both are fixed while the proxy is in use.
   std::atomic<PollCq> poll;  // The vendor's, until the real CQ has a shadow.
   std::optional<BackingCq> backing;
 

@@ -6,7 +6,8 @@
 
 namespace verbshim {
 
-// One of the program's CQs that an emulated object uses or has used, or that has grown in software.
+// The software side of one of the program's CQs, made when an emulated object first uses it or when
+// it grows in software. The CqTable's lock guards the making of `extended`.
 struct ShadowCq : CompletionQueue {
   using CompletionQueue::CompletionQueue;
 
@@ -21,7 +22,7 @@ struct CqOrigin {
   bool may_skip_locks = false;     // So only the program's threads may touch it.
 };
 
-// What the plugin knows of the program's CQs. Calls take them as the program knows them.
+// Owns the shadows and proxies of the program's CQs. Calls take CQs as the program knows them.
 class CqTable {
  public:
   // Counts a work queue's completions against the real CQ that it must be made with.
@@ -41,8 +42,7 @@ class CqTable {
 
   explicit CqTable(DeviceContext& ctx) : ctx_(ctx) {}
 
-  // Finds a real CQ's shadow, with no lock, by its kernel handle: a small number unique in the
-  // context.
+  // Finds a real CQ's shadow, with no lock, by its kernel handle, which is a small number.
   [[nodiscard]] ShadowCq* find(uint32_t handle) const {
     if (handle < kFirstSlots) [[likely]] {
       return first_slots_[handle].load(std::memory_order_acquire);

@@ -74,7 +74,7 @@ ibv_pd* alloc_pd(ibv_context* context) {
 
 int dealloc_pd(ibv_pd* pd) {
   Context& state = Context::of(pd->context);
-  if (state.uses(pd)) return errno = EBUSY;
+  if (state.objects.is_in_use(pd)) return errno = EBUSY;
   const uint32_t handle = pd->handle;
   const int error = state.vendor().dealloc_pd(pd);
   if (error == 0) state.forget_pd(pd, handle);

@@ -2,19 +2,15 @@
 
 #include <sys/types.h>
 
-#include "common/counters.h"
-#include "common/options.h"
 #include "emul/device/device_ops.h"
 
 // What provider/ needs to put the hooks in place.
 namespace verbshim {
 
-// What the hooks need from provider/.
+// These are the calls back into provider/. They never change once the plugin has loaded.
 struct Platform {
   // Replaces those of a context's ops that are not null here.
   void (*set_ops)(ibv_context* context, const DeviceOps& ops);
-  Options (*load_options)(const char* device);
-  CounterStore& (*counters)();
   // Gives librdmacm hooked_cm_write(), if the program has loaded it by now.
   void (*hook_rdmacm)();
   // Where ibv_qp_to_qp_ex() looks, from the start of a queue pair, and for which bit.

@@ -44,7 +44,7 @@ int destroy_qp(ibv_qp* qp) {
   std::unique_ptr<QpRecords::Record> record = state.qp_records.remove(qp);
   const int error = proxy == nullptr ? state.vendor().destroy_qp(qp) : returning_errno([&] {
     proxy->owner->close();
-    state.discard(*proxy->owner);
+    state.objects.discard(qp);
   });
   const int saved_errno = errno;
   returning_errno([&] {

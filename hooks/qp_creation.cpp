@@ -201,7 +201,7 @@ ibv_qp* create_once(Context& state, const ibv_qp_init_attr_ex& asked, ibv_qp_cap
     std::unique_ptr<QueuePair> qp = emulate(state, attr, *record);
     if (!qp) {
       const Device::CreatingQp creating;
-      Owned<ibv_qp> real(check(create_real()), {&state.vendor()});
+      Owned<ibv_qp> real(check(create_real()), {state.vendor().destroy_qp});
       record->cap = granted;
       state.qp_records.add(real.get(), std::move(record));
       return real.release();
@@ -213,7 +213,10 @@ ibv_qp* create_once(Context& state, const ibv_qp_init_attr_ex& asked, ibv_qp_cap
     record->cap = granted = attr.cap;
     state.qp_records.add(&visible, std::move(record));
     try {
-      return state.keep(std::move(qp));
+      const void* queue =
+          asked.qp_type == IBV_QPT_XRC_RECV ? static_cast<void*>(asked.xrcd) : visible.srq;
+      state.objects.keep(&visible, std::move(qp), {visible.pd, queue});
+      return &visible;
     } catch (const std::exception&) {
       state.qp_records.remove(&visible);
       throw;

@@ -4,7 +4,7 @@
 
 namespace verbshim {
 
-// What the program has asked of each of its queue pairs, real or emulated.
+// Owns a record of what the program has asked of each of its queue pairs, real or emulated.
 class QpRecords {
  public:
   struct Record {

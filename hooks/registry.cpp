@@ -1,6 +1,7 @@
 #include "hooks/registry.h"
 
 #include "common/log.h"
+#include "common/settings/plugin_settings.h"
 #include "hooks/boundary.h"
 #include "hooks/context.h"
 
@@ -23,15 +24,9 @@ Context& Registry::add(std::unique_ptr<Context> context) {
 
 std::unique_ptr<Context> Registry::remove(const ibv_context* context) {
   const Guard guard(process_lock());
-  events_.erase(context);
   std::erase_if(by_command_fd_, [context](const auto& each) { return each.second == context; });
   auto node = contexts_.extract(context);
   return node ? std::move(node.mapped()) : nullptr;
-}
-
-void Registry::set_events(const ibv_context* context, std::shared_ptr<AsyncEvents> events) {
-  const Guard guard(process_lock());
-  events_[context] = std::move(events);
 }
 
 Context* Registry::find(const ibv_context* context) {
@@ -54,8 +49,9 @@ void Registry::note_unhooked(int command_fd) {
 
 std::shared_ptr<AsyncEvents> Registry::find_events(int visible_fd) {
   const Guard guard(process_lock());
-  for (const auto& [key, events] : events_) {
-    if (events->visible_fd() == visible_fd) return events;
+  for (const auto& [key, context] : contexts_) {
+    if (const auto& events = context->ctx.events; events && events->visible_fd() == visible_fd)
+      return events;
   }
   return nullptr;
 }
@@ -71,7 +67,7 @@ void vendor_set_ops(const Platform& platform, ibv_context* context, const Device
   const int error = returning_errno([&] {
     state = Registry::instance().find(context);
     if (state != nullptr) return state->adopt(ops);
-    Options options = platform.load_options(context->device->name);
+    Options options = load_options(context->device->name);
     // A table without the basic verbs is a late addition to a context that was left alone.
     const bool wanted = options.any_is(Emulation::automatic) || options.any_is(Emulation::always) ||
                         options.rd != RdMode::off;

@@ -6,9 +6,15 @@
 namespace verbshim {
 namespace {
 
+ibv_srq* keep(Context& state, const std::shared_ptr<SharedQueue>& srq, const ibv_xrcd* domain) {
+  state.objects.keep(srq->srq(), srq, {srq->srq()->pd, domain});
+  return srq->srq();
+}
+
 ibv_srq* emulate(Context& state, ibv_pd* pd, ibv_srq_attr& attr, void* srq_context) {
   state.begin_emulating();
-  ibv_srq* srq = state.keep(std::make_unique<SharedQueue>(state.ctx, pd, attr, srq_context));
+  ibv_srq* srq =
+      keep(state, std::make_shared<SharedQueue>(state.ctx, pd, attr, srq_context), nullptr);
   log(LogLevel::info, "%s: emulating an SRQ of %u entries", state.ctx.device.name(), attr.max_wr);
   return srq;
 }
@@ -58,8 +64,10 @@ ibv_srq* create_srq_ex(ibv_context* context, ibv_srq_init_attr_ex* init) {
     if (!is_known) fail(EOPNOTSUPP);
     if (!has_pd) fail(EINVAL);
     if (!has(IBV_SRQ_INIT_ATTR_XRCD) || !has(IBV_SRQ_INIT_ATTR_CQ)) fail(EINVAL);
-    return state.keep(std::make_unique<XrcSrq>(state.pool.get(), state.domain(init->xrcd),
-                                               state.cqs.shadow(init->cq), *init));
+    return keep(state,
+                std::make_shared<XrcSrq>(state.pool.get(), state.domain(init->xrcd),
+                                         state.cqs.shadow(init->cq), *init),
+                init->xrcd);
   });
 }
 
@@ -85,11 +93,10 @@ int get_srq_num(ibv_srq* srq, uint32_t* number) {
 
 int destroy_srq(ibv_srq* srq) {
   Context& state = Context::of(srq->context);
-  SharedQueue* shared = SrqProxy::of(srq);
-  if (shared == nullptr) return state.vendor().destroy_srq(srq);
+  if (SrqProxy::of(srq) == nullptr) return state.vendor().destroy_srq(srq);
   return returning_errno([&] {
-    if (shared->users.any()) fail(EBUSY);
-    if (!state.inherited()) state.discard(*shared);
+    if (state.objects.is_in_use(srq)) fail(EBUSY);
+    if (!state.inherited()) state.objects.discard(srq);
   });
 }
 

@@ -15,10 +15,11 @@ ibv_xrcd* open_xrcd(ibv_context* context, ibv_xrcd_init_attr* init) {
     if (init->comp_mask >= IBV_XRCD_INIT_ATTR_RESERVED) fail(EOPNOTSUPP);
     if (!has_all(init->comp_mask, IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS)) fail(EINVAL);
     state.begin_emulating();
-    ibv_xrcd* xrcd = state.keep(std::make_unique<XrcDomain>(state.ctx, init->fd, init->oflags));
+    const auto domain = std::make_shared<XrcDomain>(state.ctx, init->fd, init->oflags);
+    state.objects.keep(domain->xrcd(), domain, {});
     log(LogLevel::info, "%s: emulating XRC in a %s domain", state.ctx.device.name(),
         init->fd == -1 ? "private" : "shared");
-    return xrcd;
+    return domain->xrcd();
   });
 }
 
@@ -26,9 +27,8 @@ int close_xrcd(ibv_xrcd* xrcd) {
   Context& state = Context::of(xrcd->context);
   return returning_errno([&] {
     if (!state.features().xrc) return check(state.vendor().close_xrcd(xrcd));
-    XrcDomain& domain = XrcDomain::of(xrcd);
-    if (domain.users.any()) fail(EBUSY);
-    if (!state.inherited()) state.discard(domain);
+    if (state.objects.is_in_use(xrcd)) fail(EBUSY);
+    if (!state.inherited()) state.objects.discard(xrcd);
   });
 }
 
@@ -45,8 +45,10 @@ ibv_qp* open_qp(ibv_context* context, ibv_qp_open_attr* open) {
     ibv_qp_init_attr_ex attr{};
     attr.qp_type = IBV_QPT_XRC_RECV;
     if (has_all(open->comp_mask, IBV_QP_OPEN_ATTR_CONTEXT)) attr.qp_context = open->qp_context;
-    return state.keep(
-        std::make_unique<XrcTargetQp>(state.domain(open->xrcd), state.pool, attr, open->qp_num));
+    const auto qp =
+        std::make_shared<XrcTargetQp>(state.domain(open->xrcd), state.pool, attr, open->qp_num);
+    state.objects.keep(&qp->proxy().qp, qp, {open->xrcd});
+    return &qp->proxy().qp;
   });
 }
 

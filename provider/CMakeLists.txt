@@ -22,7 +22,7 @@ set_target_properties(verbshim PROPERTIES
   LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 list(JOIN VERBSHIM_KNOWN_ABIS "," abis)
 target_compile_definitions(verbshim PRIVATE "VERBSHIM_KNOWN_ABIS=${abis}")
-target_link_libraries(verbshim PRIVATE verbshim_loader verbshim_hooks verbshim_settings)
+target_link_libraries(verbshim PRIVATE verbshim_loader verbshim_hooks)
 # Vendors' libraries point into the plugin, so it must never be unloaded.
 target_link_options(verbshim PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-z,nodelete LINKER:-z,now)

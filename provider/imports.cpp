@@ -30,6 +30,10 @@ bool holds(const dl_phdr_info& object, const void* address) {
   });
 }
 
+bool is_named(const dl_phdr_info& object, std::string_view name) {
+  return std::string_view(object.dlpi_name).find(name) != std::string_view::npos;
+}
+
 // The loader protects only the whole pages of the RELRO segment.
 bool protected_after_loading(const dl_phdr_info& object, uintptr_t address) {
   return std::ranges::any_of(segments(object), [&](const Elf64_Phdr& segment) {
@@ -103,21 +107,12 @@ bool Import::redirect(void* target) const {
   return true;
 }
 
-std::vector<Import> find_imports(std::string_view symbol, const void* address) {
+std::vector<Import> find_imports(std::string_view symbol, const void* address,
+                                 std::string_view name) {
   std::vector<Import> imports;
   for_each_object([&](const dl_phdr_info& object) {
-    if (address == nullptr || holds(object, address)) collect(object, symbol, imports);
-    return false;
-  });
-  return imports;
-}
-
-std::vector<Import> find_imports_of(std::string_view name, std::string_view symbol) {
-  std::vector<Import> imports;
-  for_each_object([&](const dl_phdr_info& object) {
-    if (std::string_view(object.dlpi_name).find(name) != std::string_view::npos) {
+    if ((address == nullptr || holds(object, address)) && is_named(object, name))
       collect(object, symbol, imports);
-    }
     return false;
   });
   return imports;
@@ -127,7 +122,7 @@ bool loaded_earlier(std::string_view name, const void* address) {
   bool found = false;
   for_each_object([&](const dl_phdr_info& object) {
     if (holds(object, address)) return true;
-    return found = std::string_view(object.dlpi_name).find(name) != std::string_view::npos;
+    return found = is_named(object, name);
   });
   return found;
 }

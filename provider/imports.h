@@ -14,10 +14,10 @@ struct Import {
   [[nodiscard]] bool redirect(void* target) const;
 };
 
-// The imports of `symbol` by every loaded object, or only by the one that holds `address`.
-std::vector<Import> find_imports(std::string_view symbol, const void* address = nullptr);
-// The same for the objects whose path contains `name`.
-std::vector<Import> find_imports_of(std::string_view name, std::string_view symbol);
+// The imports of `symbol` by the loaded objects that hold `address`, if that is given, and whose
+// path contains `name`.
+std::vector<Import> find_imports(std::string_view symbol, const void* address = nullptr,
+                                 std::string_view name = "");
 
 // Whether an object whose path contains `name` was loaded before the one that holds `address`.
 bool loaded_earlier(std::string_view name, const void* address);

@@ -100,52 +100,16 @@ std::optional<OpLayout> OpLayout::probe(void* library, SetOps set_ops) {
   layout.growth_ = growth;
   Slots& slots = layout.slots_;
   verbs_context& context = scratch->get();
-  const ibv_context_ops& ops = context.context.ops;
-#define VERBSHIM_PUBLIC(holder, name) slots.name = in((holder).name)
-#define VERBSHIM_COMPAT(name) slots.name = in(ops._compat_##name)
-  VERBSHIM_PUBLIC(ops, bind_mw);
-  VERBSHIM_PUBLIC(ops, poll_cq);
-  VERBSHIM_PUBLIC(ops, post_recv);
-  VERBSHIM_PUBLIC(ops, post_send);
-  VERBSHIM_PUBLIC(ops, post_srq_recv);
-  VERBSHIM_PUBLIC(ops, req_notify_cq);
-  VERBSHIM_PUBLIC(context, alloc_null_mr);
-  VERBSHIM_PUBLIC(context, close_xrcd);
-  VERBSHIM_PUBLIC(context, create_qp_ex);
-  VERBSHIM_PUBLIC(context, create_srq_ex);
-  VERBSHIM_PUBLIC(context, create_wq);
-  VERBSHIM_PUBLIC(context, get_srq_num);
-  VERBSHIM_PUBLIC(context, modify_cq);
-  VERBSHIM_PUBLIC(context, modify_qp_rate_limit);
-  VERBSHIM_PUBLIC(context, open_qp);
-  VERBSHIM_PUBLIC(context, open_xrcd);
-  VERBSHIM_PUBLIC(context, post_srq_ops);
-  VERBSHIM_PUBLIC(context, query_device_ex);
-  VERBSHIM_PUBLIC(context, reg_dm_mr);
-  VERBSHIM_COMPAT(alloc_pd);
-  VERBSHIM_COMPAT(async_event);
-  VERBSHIM_COMPAT(attach_mcast);
-  VERBSHIM_COMPAT(cq_event);
-  VERBSHIM_COMPAT(create_ah);
-  VERBSHIM_COMPAT(create_cq);
-  VERBSHIM_COMPAT(create_qp);
-  VERBSHIM_COMPAT(create_srq);
-  VERBSHIM_COMPAT(dealloc_pd);
-  VERBSHIM_COMPAT(dereg_mr);
-  VERBSHIM_COMPAT(destroy_ah);
-  VERBSHIM_COMPAT(destroy_cq);
-  VERBSHIM_COMPAT(destroy_qp);
-  VERBSHIM_COMPAT(destroy_srq);
-  VERBSHIM_COMPAT(detach_mcast);
-  VERBSHIM_COMPAT(modify_qp);
-  VERBSHIM_COMPAT(modify_srq);
-  VERBSHIM_COMPAT(query_qp);
-  VERBSHIM_COMPAT(query_srq);
-  VERBSHIM_COMPAT(reg_mr);
-  VERBSHIM_COMPAT(rereg_mr);
-  VERBSHIM_COMPAT(resize_cq);
-#undef VERBSHIM_COMPAT
-#undef VERBSHIM_PUBLIC
+  // Most ops have a public field of their name, in one of three forms.
+#define VERBSHIM_FIND(name, result, parameters)                                    \
+  slots.name = [&](auto& all, auto& ops) {                                         \
+    if constexpr (requires { ops._compat_##name; }) return in(ops._compat_##name); \
+    if constexpr (requires { ops.name; }) return in(ops.name);                     \
+    if constexpr (requires { all.name; }) return in(all.name);                     \
+    return kAbsent;                                                                \
+  }(context, context.context.ops);
+  VERBSHIM_OPS(VERBSHIM_FIND)
+#undef VERBSHIM_FIND
   slots.create_flow = in(context.ibv_create_flow);
 
   // Ops with no public field, by their neighbours in name order.

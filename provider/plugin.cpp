@@ -5,7 +5,6 @@
 #include <string>
 
 #include "common/log.h"
-#include "common/settings/plugin_settings.h"
 #include "emul/qp/queue_pair.h"
 #include "hooks/hooks.h"
 #include "provider/imports.h"
@@ -73,7 +72,7 @@ void hook_vendors() noexcept try {
 // Where this fails, a peer with few retries is seen to have them, and gets full depth instead.
 void hook_rdmacm() {
   // Packagers who bundle the library put a hash before ".so".
-  const std::vector<Import> writes = find_imports_of("/librdmacm", "write");
+  const std::vector<Import> writes = find_imports("write", nullptr, "/librdmacm");
   const Guard guard(process_lock());
   redirect_all(writes, hooked_cm_write);
 }
@@ -117,8 +116,6 @@ const char* install() {
   layout = *probed;
   platform = {
       .set_ops = [](ibv_context* context, const DeviceOps& ops) { layout.write(context, ops); },
-      .load_options = load_options,
-      .counters = published_counters,
       .hook_rdmacm = hook_rdmacm,
       .extended_flag_offset = flag->offset,
       .extended_flag = flag->bit};

@@ -6,6 +6,8 @@
 #include <csignal>
 #include <cstdio>
 #include <cstring>
+#include <fstream>
+#include <sstream>
 
 #include "common/descriptor.h"
 #include "common/settings/values.h"
@@ -30,16 +32,6 @@ constexpr unsigned kTimeLimitSeconds = 60;
   }
   for (const std::string& word : words) dprintf(results, "%s%c", word.c_str(), '\0');
   _exit(0);
-}
-
-std::string contents(const Descriptor& file) {
-  std::string text;
-  std::array<char, 4096> block{};
-  ssize_t count = 0;
-  while ((count = pread(file.get(), block.data(), block.size(), text.size())) > 0) {
-    text.append(block.data(), count);
-  }
-  return text;
 }
 
 std::string describe_death(int status) {
@@ -67,9 +59,9 @@ ChildResult in_child(const std::function<Words()>& job) {
   if (waitpid(child, &status, 0) < 0) fail("waitpid", errno);
 
   ChildResult result;
-  const std::string lines = contents(log);
+  const std::string lines = contents("/proc/self/fd/" + std::to_string(log.get()));
   for (const auto line : settings::split(lines, "\n")) result.log.emplace_back(line);
-  const std::string words = contents(results);
+  const std::string words = contents("/proc/self/fd/" + std::to_string(results.get()));
   if (status != 0 || words.empty()) {
     result.error = describe_death(status);
     return result;
@@ -79,6 +71,12 @@ ChildResult in_child(const std::function<Words()>& job) {
     at += result.answer.emplace_back(&words[at]).size() + 1;
   }
   return result;
+}
+
+std::string contents(const std::string& path) {
+  std::ostringstream text;
+  text << std::ifstream(path).rdbuf();
+  return text.str();
 }
 
 void fail(const std::string& what, int error) {

@@ -21,6 +21,9 @@ struct ChildResult {
 // here: it loads providers once per process, and a driver that crashes or hangs must be reported.
 ChildResult in_child(const std::function<Words()>& job);
 
+// Empty if the file cannot be read.
+std::string contents(const std::string& path);
+
 // Throws std::system_error: "<what>: <text of error>".
 [[noreturn]] void fail(const std::string& what, int error);
 

@@ -16,8 +16,6 @@
 namespace verbshim::tools {
 namespace {
 
-using settings::CounterFile;
-
 // The numeric names in a folder, in order. Nothing, with errno set, if it cannot be read.
 std::optional<std::vector<int>> numbered_entries(const std::string& path) {
   const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir(path.c_str()), closedir);
@@ -35,7 +33,7 @@ std::optional<std::vector<int>> numbered_entries(const std::string& path) {
 bool names_counter_file(const std::string& link) {
   std::error_code error;
   return std::filesystem::read_symlink(link, error) ==
-         std::string("/memfd:") + settings::kCounterFileName + " (deleted)";
+         std::string("/memfd:") + kCounterFileName + " (deleted)";
 }
 
 struct Unmap {
@@ -65,7 +63,7 @@ Mapping map_if_sound(const Descriptor& handle, const struct stat& status) {
 
 void add(const Counters& counters, DeviceCounters& sum) {
   for (size_t i = 0; i < sum.values.size(); ++i) {
-    sum.values[i] += (counters.*settings::kCounterFields[i].member).get();
+    sum.values[i] += (counters.*kCounterFields[i].member).get();
   }
 }
 

@@ -3,13 +3,13 @@
 #include <string>
 #include <vector>
 
-#include "common/settings/counter_file.h"
+#include "common/counter_file.h"
 
 namespace verbshim::tools {
 
 struct DeviceCounters {
   std::string device;
-  std::array<uint64_t, settings::kCounterFields.size()> values{};  // In that table's order.
+  std::array<uint64_t, kCounterFields.size()> values{};  // In that table's order.
 };
 
 struct ProcessCounters {

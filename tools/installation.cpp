@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include <filesystem>
-#include <fstream>
 #include <sstream>
 
 #include "common/settings/resolve.h"
@@ -19,12 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kPluginStem = "libverbshim-rdmav";
-
-std::string contents(const fs::path& path) {
-  std::ostringstream text;
-  text << std::ifstream(path).rdbuf();
-  return text.str();
-}
 
 // The C string in `binary` that holds `part`, up to where that starts.
 std::string text_before(const std::string& binary, const std::string& part) {
@@ -96,7 +89,7 @@ Advice explain_no_devices() {
 std::string configured_driver(const std::string& folder) {
   std::error_code error;
   for (const auto& entry : fs::directory_iterator(folder, error)) {
-    const std::string text = entry.is_regular_file(error) ? contents(entry) : "";
+    const std::string text = entry.is_regular_file(error) ? contents(entry.path()) : "";
     for (const std::string_view line : settings::split(text, "\n")) {
       const auto words = settings::split(line, " \t");
       if (words.size() >= 2 && words[0] == "driver" &&

@@ -89,8 +89,7 @@ void print_json(const StatsReport& report) {
     Json devices = Json::array();
     for (const auto& [name, values] : process.devices) {
       Json device = {{"name", name}};
-      for (size_t i = 0; i < values.size(); ++i)
-        device[settings::kCounterFields[i].name] = values[i];
+      for (size_t i = 0; i < values.size(); ++i) device[kCounterFields[i].name] = values[i];
       devices.push_back(device);
     }
     processes.push_back({{"pid", process.pid}, {"program", process.program}, {"devices", devices}});

@@ -117,7 +117,7 @@ void print_text(const CheckReport& report) {
 void print_text(const StatsReport& report) {
   std::vector<Row> rows{{"pid", "program", "device"}};
   const size_t first_number = rows[0].size();
-  for (const auto& field : settings::kCounterFields) rows[0].emplace_back(field.heading);
+  for (const auto& field : kCounterFields) rows[0].emplace_back(field.heading);
   for (const ProcessCounters& process : report.processes) {
     for (const auto& [device, values] : process.devices) {
       rows.push_back({std::to_string(process.pid), process.program, device});

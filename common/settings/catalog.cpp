@@ -1,5 +1,6 @@
 #include "common/settings/catalog.h"
 
+#include <boost/algorithm/string/case_conv.hpp>
 #include <type_traits>
 
 #include "common/settings/values.h"
@@ -164,11 +165,7 @@ const Setting* find_setting(std::string_view key) {
 }
 
 std::string variable_of(const Setting& setting) {
-  std::string name = "VERBSHIM_";
-  for (const char letter : setting.key) {
-    name += letter == '_' ? letter : static_cast<char>(letter - 'a' + 'A');
-  }
-  return name;
+  return "VERBSHIM_" + boost::to_upper_copy(std::string(setting.key), std::locale::classic());
 }
 
 bool assign(const Setting& setting, std::string_view text, Values& values) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "common/counters.h"
 #include "common/options.h"
 
 namespace verbshim {
@@ -8,8 +7,5 @@ namespace verbshim {
 // Reads the settings file and the environment as they are now, for this program on `device`, and
 // applies the log level. Each distinct problem is logged once per process. Thread-safe.
 Options load_options(const char* device);
-
-// The store that `verbshim stats` reads. It holds no resource before its first use.
-CounterStore& published_counters();
 
 }  // namespace verbshim

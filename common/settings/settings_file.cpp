@@ -113,25 +113,20 @@ void read_assignment(std::string_view line, const Scope& scope, const std::strin
   findings.add(std::move(assignment));
 }
 
-std::string describe_errno() {
-  std::array<char, 128> buffer{};
-  return strerror_r(errno, buffer.data(), buffer.size());
-}
-
 // Returns why the file cannot be used, or nothing.
 std::optional<std::string> read_text(const std::string& path, std::string& text) {
   // Looked at before it is opened: a pipe or a terminal would block, or lose the program's input.
   struct stat status {};
-  if (stat(path.c_str(), &status) != 0) return describe_errno();
+  if (stat(path.c_str(), &status) != 0) return std::generic_category().message(errno);
   if (!S_ISREG(status.st_mode) && path != "/dev/null") return "it is not a regular file";
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY),
                         std::nothrow);
-  if (!file) return describe_errno();
+  if (!file) return std::generic_category().message(errno);
   std::array<char, 1024> block{};
   while (text.size() <= kMaxFileBytes) {
     const ssize_t count = read(file.get(), block.data(), block.size());
     if (count == 0) return std::nullopt;
-    if (count < 0 && errno != EINTR) return describe_errno();
+    if (count < 0 && errno != EINTR) return std::generic_category().message(errno);
     if (count > 0) text.append(block.data(), count);
   }
   return "it is larger than " + format_number(kMaxFileBytes, kBytes);

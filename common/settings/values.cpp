@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 
+#include <boost/algorithm/string/case_conv.hpp>
 #include <charconv>
 
 namespace verbshim::settings {
@@ -78,13 +79,9 @@ std::string_view trim(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kSpace) + 1);
 }
 
-// Not tolower(): the host program's locale must not change what a file means.
+// The host program's locale must not change what a file means.
 std::string lower_case(std::string_view text) {
-  std::string lowered(text);
-  for (char& letter : lowered) {
-    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
-  }
-  return lowered;
+  return boost::to_lower_copy(std::string(text), std::locale::classic());
 }
 
 std::vector<std::string_view> split(std::string_view text, std::string_view separators) {

@@ -1,8 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <functional>
+#include <map>
 #include <string>
+#include <vector>
+#include "common/lock.h"
 
 #include "common/scope.h"
 
@@ -13,22 +17,60 @@ namespace verbshim {
 class ConnectionQuota : NonCopyable {
  public:
   // `wake` is called, under process_lock(), when another pool wants a slot.
-  ConnectionQuota(const std::string& device, uint64_t pool_id, std::function<void()> wake);
-  ~ConnectionQuota();
+  ConnectionQuota(const std::string& device, uint64_t pool_id, std::function<void()> wake)
+      : total_(total_for(device)), pool_id_(pool_id), wake_(std::move(wake)) {
+    const Guard guard(process_lock());
+    total_.shares.push_back(this);
+  }
+  ~ConnectionQuota() {
+    const Guard guard(process_lock());
+    std::erase(total_.shares, this);
+  }
 
   // Takes a slot, unless the process has `limit` already.
-  bool take(uint32_t limit);
-  void give_back();
+  bool take(uint32_t limit) {
+    for (uint32_t used = total_.slots; used < limit;) {
+      if (!total_.slots.compare_exchange_weak(used, used + 1)) continue;
+      ++slots_;
+      return true;
+    }
+    return false;
+  }
+  void give_back() {
+    --slots_;
+    --total_.slots;
+  }
   // Each pool that is asked gives up one slot, so only `wanted` are. A new `turn` asks others.
-  void ask_others(uint32_t wanted, uint64_t turn);
+  void ask_others(uint32_t wanted, uint64_t turn) {
+    const Guard guard(process_lock());
+    for (size_t i = 0; i < total_.shares.size() && wanted != 0; ++i) {
+      ConnectionQuota& other = *total_.shares[(turn + i) % total_.shares.size()];
+      if (&other == this || other.slots_ == 0) continue;
+      other.asked_ = true;
+      other.wake_();
+      --wanted;
+    }
+  }
   // Whether another pool has asked since the last call.
   bool was_asked() { return asked_.exchange(false); }
   // Whether this is a pool of the same process and device.
-  [[nodiscard]] bool is_shared_with(uint64_t pool_id) const;
+  [[nodiscard]] bool is_shared_with(uint64_t pool_id) const {
+    const Guard guard(process_lock());
+    return std::ranges::find(total_.shares, pool_id, &ConnectionQuota::pool_id_) !=
+           total_.shares.end();
+  }
 
  private:
-  struct Total;
-  static Total& total_for(const std::string& device);
+  struct Total {
+    std::atomic<uint32_t> slots{0};
+    std::vector<ConnectionQuota*> shares;
+  };
+
+  static Total& total_for(const std::string& device) {
+    auto& totals = process_instance<std::map<std::string, Total>>();
+    const Guard guard(process_lock());
+    return totals[device];
+  }
 
   Total& total_;
   const uint64_t pool_id_;

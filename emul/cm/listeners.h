@@ -25,10 +25,34 @@ class Listeners {
   CmChannel channel;  // The pool's connections report on it too.
 
   // One of the ports, or zero if there is none.
-  uint16_t any();
+  uint16_t any() {
+    const Guard guard(lock_);
+    return ports_.empty() ? 0 : ports_.begin()->first;
+  }
   // Counts a user of the port. Returns false if someone else has it.
-  bool take(uint16_t port);
-  void release(uint16_t port);
+  bool take(uint16_t port) {
+    const Guard guard(lock_);
+    if (!ports_.contains(port)) {
+      CmId id;
+      const auto listen = [&](bool with_ipv6) {
+        id = CmId(channel, device_);
+        return id.listen_everywhere(port, with_ipv6);
+      };
+      // Peers on iWARP are found through the IPv4 neighbour table, and some kernels lack IPv6.
+      int error = listen(!device_.is_iwarp());
+      if (error == EAFNOSUPPORT) error = listen(false);
+      if (error == EADDRINUSE || error == EADDRNOTAVAIL) return false;
+      check(error);
+      ports_[port].id = std::move(id);
+    }
+    ++ports_[port].users;
+    return true;
+  }
+  void release(uint16_t port) {
+    const Guard guard(lock_);
+    const auto found = ports_.find(port);
+    if (--found->second.users == 0) ports_.erase(found);
+  }
 
  private:
   struct Port {

@@ -12,19 +12,11 @@ namespace {
 thread_local bool last_event_was_real = true;
 
 bool concerns_qp(uint32_t type) {
-  switch (type) {
-    case IBV_EVENT_QP_FATAL:
-    case IBV_EVENT_QP_REQ_ERR:
-    case IBV_EVENT_QP_ACCESS_ERR:
-    case IBV_EVENT_COMM_EST:
-    case IBV_EVENT_SQ_DRAINED:
-    case IBV_EVENT_PATH_MIG:
-    case IBV_EVENT_PATH_MIG_ERR:
-    case IBV_EVENT_QP_LAST_WQE_REACHED:
-      return true;
-    default:
-      return false;
-  }
+  constexpr std::array kTypes{IBV_EVENT_QP_FATAL,      IBV_EVENT_QP_REQ_ERR,
+                              IBV_EVENT_QP_ACCESS_ERR, IBV_EVENT_COMM_EST,
+                              IBV_EVENT_SQ_DRAINED,    IBV_EVENT_PATH_MIG,
+                              IBV_EVENT_PATH_MIG_ERR,  IBV_EVENT_QP_LAST_WQE_REACHED};
+  return std::ranges::count(kTypes, type) != 0;
 }
 
 // read() goes on after a handler with SA_RESTART and poll() does not. Which signal came is unknown,
@@ -180,9 +172,5 @@ void AsyncEvents::retire(const void* element, pthread_mutex_t& mutex, pthread_co
   acknowledged -= reported;
   pthread_mutex_unlock(&mutex);
 }
-
-void AsyncEvents::retire(ibv_qp& qp) { retire(&qp, qp.mutex, qp.cond, qp.events_completed); }
-void AsyncEvents::retire(ibv_srq& srq) { retire(&srq, srq.mutex, srq.cond, srq.events_completed); }
-void AsyncEvents::retire(ibv_cq& cq) { retire(&cq, cq.mutex, cq.cond, cq.async_events_completed); }
 
 }  // namespace verbshim

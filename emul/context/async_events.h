@@ -44,9 +44,9 @@ class AsyncEvents {
   bool translate(ibv_async_event& event);
 
   // Drops an object's unread events and waits until those that were read are acknowledged.
-  void retire(ibv_qp& qp);
-  void retire(ibv_srq& srq);
-  void retire(ibv_cq& cq);
+  void retire(ibv_qp& qp) { retire(&qp, qp.mutex, qp.cond, qp.events_completed); }
+  void retire(ibv_srq& srq) { retire(&srq, srq.mutex, srq.cond, srq.events_completed); }
+  void retire(ibv_cq& cq) { retire(&cq, cq.mutex, cq.cond, cq.async_events_completed); }
   // Closing a context does not wait for the program.
   void stop_waiting_for_acknowledgements() { closing_ = true; }
 
@@ -62,7 +62,7 @@ class AsyncEvents {
   int real_fd_;
   Descriptor own_;  // An eventfd, readable while `queue_` is not empty.
   Descriptor visible_;
-  bool closing_ = false;
+  bool closing_ = false;  // Only the thread that closes the context uses it.
 
   Lock lock_;  // A leaf. Guards what follows.
   Descriptor unread_;

@@ -8,16 +8,14 @@
 
 namespace verbshim {
 
-// What the engines of one context share.
+// Owns what the engines of one open device share. Each member is constant or has its own lock.
 struct DeviceContext {
-  DeviceContext(ibv_context* context, const DeviceOps& vendor, Options settings,
-                CounterStore& store)
-      : device(context, vendor), options(std::move(settings)), counters(store) {}
+  DeviceContext(ibv_context* context, const DeviceOps& vendor, Options settings)
+      : device(context, vendor), options(std::move(settings)) {}
 
   Device device;
   Capabilities capabilities{device};
   const Options options;
-  CounterStore& counters;
   PollContexts poll_contexts;
   Regions regions{poll_contexts};
   std::shared_ptr<AsyncEvents> events;  // Shared with threads that are waiting for one.

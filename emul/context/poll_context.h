@@ -40,7 +40,8 @@ struct alignas(64) PollContext {
   static constexpr int kMoreCqs = 1 << 17;  // The engine has internal CQs beyond the first.
   static int poll_nothing(ibv_cq* /*cq*/, int /*count*/, ibv_wc* /*wc*/) { return 0; }
 
-  Lock lock;            // The engine's data lock. It guards the fields below and the engine.
+  // The data lock, also called the pool's or the ReceiveQueue's lock after the engine that has it.
+  Lock lock;            // Guards the engine, and the fields from `polled` to `batch`.
   bool polled = false;  // By the program, since the background thread's last tick.
   int deferred = 0;     // The work that a poll has even with no new completion.
   int (*poll)(ibv_cq*, int, ibv_wc*) = poll_nothing;
@@ -48,7 +49,7 @@ struct alignas(64) PollContext {
   Engine* engine = nullptr;
   // A change of memory regions closes these two fast paths.
   MrCacheEntry mr_cache;
-  uint32_t fast_post_sizes = 0;  // A receive queue with 1 to this many entries just takes one more.
+  uint32_t fast_post_sizes = 0;  // A post is fast while the SRQ holds 1 to this many WQEs.
   std::array<ibv_wc, kBatch> batch{};
 
   // Held through slow work that lets go of `lock` on the way. The data path does not wait for it.
@@ -87,7 +88,7 @@ class ControlSection {
   PollContext& polling_;
 };
 
-// All poll contexts of a context. The list only grows, so walking it needs no lock.
+// Owns all poll contexts of a device context. The list only grows, so walking it needs no lock.
 class PollContexts : NonCopyable {
  public:
   PollContexts() = default;
@@ -109,11 +110,7 @@ class PollContexts : NonCopyable {
 
   // Returns once every engine has left whatever it was doing at the call. Engines read shared
   // tables only under their lock, so what was unlinked before may then be freed.
-  void quiesce() const {
-    quiesce([](PollContext& /*polling*/) {});
-  }
-  template <typename Visit>
-  void quiesce(Visit visit_engine) const {
+  void quiesce(void (*visit_engine)(PollContext&) = [](PollContext&) {}) const {
     for (PollContext* polling = first_.load(); polling != nullptr; polling = polling->next) {
       const Guard guard(polling->lock);
       if (polling->engine != nullptr) visit_engine(*polling);

@@ -47,7 +47,7 @@ struct Region {
   }
 };
 
-// The program's memory regions.
+// Owns a record of each of the program's memory regions. LookupTable says which locks guard it.
 class Regions {
  public:
   explicit Regions(const PollContexts& readers) : readers_(readers), table_(readers) {}
@@ -67,15 +67,10 @@ class Regions {
   // The rest is for engines, under their lock.
 
   // Where the first `bytes` of an SGE are, or null if the CPU may not touch them.
-  template <bool kWriting>
-  [[nodiscard]] std::byte* locate(const ibv_sge& sge, uint32_t bytes, uint32_t pd) const {
-    const Region* region = table_.find(sge.lkey);
-    if (region == nullptr || region->pd != pd || !reaches(*region) ||
-        (kWriting && !region->writable) || !region->covers(sge, bytes)) [[unlikely]] {
-      return nullptr;
-    }
-    return reinterpret_cast<std::byte*>(reinterpret_cast<uintptr_t>(region->base) + sge.addr -
-                                        region->iova);
+  [[nodiscard]] std::byte* locate(const ibv_sge& sge, uint32_t bytes, uint32_t pd,
+                                  bool writing) const {
+    const MrCacheEntry region = cache_entry(sge.lkey, pd, writing);
+    return region.key == sge.lkey && region.covers(sge.addr, bytes) ? region.at(sge.addr) : nullptr;
   }
 
   // Empty unless the CPU may touch the region.

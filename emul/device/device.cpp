@@ -7,24 +7,11 @@
 #include <cstring>
 
 #include "common/descriptor.h"
-#include "common/log.h"
 
 namespace verbshim {
 namespace {
 
 struct MakingHidden : ThreadScope<MakingHidden> {};
-
-// A device that refuses a destroy keeps the object until the context closes, so a passing fault
-// is worth one more try.
-template <typename Destroy>
-void release(const char* what, Destroy destroy) {
-  const NoCancel no_cancel;
-  const int saved_errno = errno;
-  int error = destroy();
-  if (error != 0) error = destroy();
-  if (error != 0) log(LogLevel::info, "cannot free a %s: %s", what, strerror(errno_of(error)));
-  errno = saved_errno;
-}
 
 // libibverbs keeps this field, and providers read it: irdma flushes a request that is posted to a
 // failed queue pair only if it says ERR.
@@ -33,28 +20,6 @@ void record_state(ibv_qp* qp, ibv_qp_state state) {
 }
 
 }  // namespace
-
-void VerbsDeleter::operator()(ibv_ah* ah) const {
-  release("address handle", [&] { return ops->destroy_ah(ah); });
-}
-void VerbsDeleter::operator()(ibv_comp_channel* channel) const {
-  release("completion channel", [&] { return ibv_destroy_comp_channel(channel); });
-}
-void VerbsDeleter::operator()(ibv_cq* cq) const {
-  release("completion queue", [&] { return ops->destroy_cq(cq); });
-}
-void VerbsDeleter::operator()(ibv_mr* mr) const {
-  release("memory region", [&] { return ops->dereg_mr(mr); });
-}
-void VerbsDeleter::operator()(ibv_pd* pd) const {
-  release("protection domain", [&] { return ops->dealloc_pd(pd); });
-}
-void VerbsDeleter::operator()(ibv_qp* qp) const {
-  release("queue pair", [&] { return ops->destroy_qp(qp); });
-}
-void VerbsDeleter::operator()(ibv_srq* srq) const {
-  release("shared receive queue", [&] { return ops->destroy_srq(srq); });
-}
 
 void* Device::hidden_mark() {
   static char mark;
@@ -88,7 +53,8 @@ void Device::fail_to_make(const char* what) const {
 }
 
 Owned<ibv_comp_channel> Device::create_channel() const {
-  Owned<ibv_comp_channel> channel(check(ibv_create_comp_channel(context_)), {&ops});
+  Owned<ibv_comp_channel> channel(check(ibv_create_comp_channel(context_)),
+                                  {ibv_destroy_comp_channel});
   make_non_blocking(channel->fd);
   return channel;
 }
@@ -96,7 +62,7 @@ Owned<ibv_comp_channel> Device::create_channel() const {
 // The makers below also fill in the fields that libibverbs sets after the vendor returns.
 
 Owned<ibv_pd> Device::alloc_pd() const {
-  Owned<ibv_pd> pd(check(ops.alloc_pd(context_)), {&ops});
+  Owned<ibv_pd> pd(check(ops.alloc_pd(context_)), {ops.dealloc_pd});
   pd->context = context_;
   return pd;
 }
@@ -113,20 +79,21 @@ void Device::initialise(ibv_cq& cq, ibv_comp_channel* channel, void* cq_context)
 
 Owned<ibv_cq> Device::create_cq(int entries, ibv_comp_channel* channel) const {
   const MakingHidden hidden;
-  Owned<ibv_cq> cq(ops.create_cq(context_, entries, channel, 0), {&ops});
+  Owned<ibv_cq> cq(ops.create_cq(context_, entries, channel, 0), {ops.destroy_cq});
   if (!cq) fail_to_make("a completion queue");
   initialise(*cq, channel, hidden_mark());
   return cq;
 }
 
 Owned<ibv_cq> Device::create_backing_cq(ibv_cq& visible, int entries, int vector) const {
-  Owned<ibv_cq> cq(check(ops.create_cq(context_, entries, visible.channel, vector)), {&ops});
+  Owned<ibv_cq> cq(check(ops.create_cq(context_, entries, visible.channel, vector)),
+                   {ops.destroy_cq});
   initialise(*cq, visible.channel, &visible);
   return cq;
 }
 
 Owned<ibv_ah> Device::create_ah(ibv_pd* pd, ibv_ah_attr attr) const {
-  Owned<ibv_ah> ah(check(ops.create_ah(pd, &attr)), {&ops});
+  Owned<ibv_ah> ah(check(ops.create_ah(pd, &attr)), {ops.destroy_ah});
   ah->context = context_;
   ah->pd = pd;
   return ah;
@@ -135,7 +102,7 @@ Owned<ibv_ah> Device::create_ah(ibv_pd* pd, ibv_ah_attr attr) const {
 Owned<ibv_mr> Device::register_memory(ibv_pd* pd, void* address, size_t length) const {
   Owned<ibv_mr> mr(
       ops.reg_mr(pd, address, length, reinterpret_cast<uintptr_t>(address), IBV_ACCESS_LOCAL_WRITE),
-      {&ops});
+      {ops.dereg_mr});
   if (!mr) fail_to_make("the plugin's buffers");
   mr->context = context_;
   mr->pd = pd;
@@ -154,7 +121,7 @@ Owned<ibv_qp> Device::create_hidden_qp(ibv_pd* pd, ibv_cq* send_cq, ibv_cq* recv
   attr.recv_cq = recv_cq;
   attr.cap = cap;
   attr.qp_type = IBV_QPT_RC;
-  Owned<ibv_qp> qp(ops.create_qp(pd, &attr), {&ops});
+  Owned<ibv_qp> qp(ops.create_qp(pd, &attr), {ops.destroy_qp});
   if (!qp) fail_to_make("a queue pair");
   cap = attr.cap;
   return qp;
@@ -167,7 +134,7 @@ Owned<ibv_qp> Device::create_qp(ibv_qp_init_attr_ex& attr) const {
   ibv_qp* qp = attr.comp_mask == IBV_QP_INIT_ATTR_PD
                    ? ops.create_qp(attr.pd, reinterpret_cast<ibv_qp_init_attr*>(&attr))
                    : ops.create_qp_ex(context_, &attr);
-  return {check(qp), {&ops}};
+  return {check(qp), {ops.destroy_qp}};
 }
 
 int Device::modify(ibv_qp* qp, ibv_qp_attr attr, int mask) const {

@@ -4,30 +4,41 @@
 #include <memory>
 
 #include "common/error.h"
+#include "common/log.h"
+#include "common/scope.h"
 #include "emul/device/device_ops.h"
 
 namespace verbshim {
 
-class Device;
-
+// Destroys a verbs object. A device that refuses keeps it until the context closes, so a passing
+// fault is worth one more try.
+template <typename T>
 struct VerbsDeleter {
-  const DeviceOps* ops = nullptr;
-  void operator()(ibv_ah* ah) const;
-  void operator()(ibv_comp_channel* channel) const;
-  void operator()(ibv_cq* cq) const;
-  void operator()(ibv_mr* mr) const;
-  void operator()(ibv_pd* pd) const;
-  void operator()(ibv_qp* qp) const;
-  void operator()(ibv_srq* srq) const;
+  int (*verb)(T*) = nullptr;
+
+  void operator()(T* object) const {
+    const NoCancel no_cancel;
+    const int saved_errno = errno;
+    if (verb(object) != 0 && verb(object) != 0) log(LogLevel::info, "cannot free a verbs object");
+    errno = saved_errno;
+  }
 };
 
 template <typename T>
-using Owned = std::unique_ptr<T, VerbsDeleter>;
+using Owned = std::unique_ptr<T, VerbsDeleter<T>>;
+
+// Destroys the object now. If the device refuses, this keeps it and throws.
+template <typename T>
+void destroy_or_keep(Owned<T>& object) {
+  if (object) check(object.get_deleter().verb(object.get()));
+  [[maybe_unused]] const T* gone = object.release();
+}
 
 // RLIMIT_MEMLOCK in bytes; UINT64_MAX if there is none.
 uint64_t lockable_bytes();
 
-// One open context, seen from underneath the hooks. Calls that make something throw on failure.
+// One open context, seen from underneath the hooks. It owns the table of the vendor's verbs, which
+// changes only while the context opens, and so needs no lock. Calls that make something throw.
 class Device {
  public:
   Device(ibv_context* context, const DeviceOps& vendor) : ops(vendor), context_(context) {}
@@ -40,7 +51,7 @@ class Device {
     return context_->device->transport_type == IBV_TRANSPORT_IWARP;
   }
 
-  // Valid after query(), which needs a context that has finished opening.
+  // Valid after query(), which runs before anything is emulated.
   [[nodiscard]] const ibv_device_attr& limits() const { return limits_.orig_attr; }
   void query();
 
@@ -58,13 +69,6 @@ class Device {
                                                ibv_qp_cap& cap) const;
   // The real queue pair under a proxy.
   [[nodiscard]] Owned<ibv_qp> create_qp(ibv_qp_init_attr_ex& attr) const;
-  // Calls `verb` on the object. If the device refuses, it keeps the object and throws.
-  template <typename T>
-  static void destroy(Owned<T>& object, int (*verb)(T*)) {
-    if (object) check(verb(object.get()));
-    [[maybe_unused]] const T* gone = object.release();
-  }
-
   // These return an errno.
   int modify(ibv_qp* qp, ibv_qp_attr attr, int mask) const;
   int query(ibv_qp* qp, ibv_qp_attr& attr, int mask, ibv_qp_init_attr& init) const;

@@ -13,7 +13,7 @@ int post_empty_send(const Device& device, ibv_qp* qp);
 Owned<ibv_qp> flush_a_receive(const Device& device, ibv_pd* pd, ibv_cq* cq, uint64_t wr_id);
 
 // An RC connection of a device to itself: one queue pair, or on iWARP two. Each request has one
-// SGE. Making and destroying it can sleep.
+// SGE. Making and destroying it can sleep. Nothing in it changes in between, so it needs no lock.
 class Loopback {
  public:
   static constexpr int kDepth = 32;

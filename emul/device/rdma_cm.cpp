@@ -50,7 +50,7 @@ const Library& rdma() {
   return library;
 }
 
-rdma_conn_param parameters(const CmOffer& offer) {
+void send(int (*verb)(rdma_cm_id*, rdma_conn_param*), rdma_cm_id* id, const CmParameters& offer) {
   rdma_conn_param param{};
   param.private_data = offer.private_data.data();
   param.private_data_len = static_cast<uint8_t>(offer.private_data.size());
@@ -59,7 +59,7 @@ rdma_conn_param parameters(const CmOffer& offer) {
   param.retry_count = 7;
   param.rnr_retry_count = kRetryForever;
   param.qp_num = offer.qp_num;
-  return param;
+  check(verb(id, &param));
 }
 
 sockaddr* as_sockaddr(sockaddr_storage& storage) { return reinterpret_cast<sockaddr*>(&storage); }
@@ -160,15 +160,9 @@ int CmId::attributes_for(ibv_qp_state state, ibv_qp_attr& attr) {
   return mask;
 }
 
-void CmId::connect(const CmOffer& offer) {
-  rdma_conn_param param = parameters(offer);
-  check(rdma().connect(get(), &param));
-}
+void CmId::connect(const CmParameters& offer) { send(rdma().connect, get(), offer); }
 
-void CmId::accept(const CmOffer& offer) {
-  rdma_conn_param param = parameters(offer);
-  check(rdma().accept(get(), &param));
-}
+void CmId::accept(const CmParameters& offer) { send(rdma().accept, get(), offer); }
 
 void CmId::establish() { check(rdma().establish(get())); }
 

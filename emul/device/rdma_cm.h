@@ -45,7 +45,7 @@ class CmChannel {
 };
 
 // What one end tells the other when it connects or accepts.
-struct CmOffer {
+struct CmParameters {
   uint32_t qp_num;
   uint8_t initiator_depth;
   uint8_t responder_resources;
@@ -77,8 +77,8 @@ class CmId {
   void resolve_route();
   // The attributes with which the kernel wants a queue pair moved to `state`.
   int attributes_for(ibv_qp_state state, ibv_qp_attr& attr);
-  void connect(const CmOffer& offer);
-  void accept(const CmOffer& offer);
+  void connect(const CmParameters& offer);
+  void accept(const CmParameters& offer);
   void establish();
   void reject(std::span<const std::byte> private_data) noexcept;
   void disconnect() noexcept;

@@ -132,8 +132,8 @@ void Acceptor::accept(Connection& request, Time now) {
                          : 1);
     cache_.move_to_rts(made, made.hello.depth, made.peer_reads, made.peer_reads);
     made.enter(Connection::State::accepted);
-    const CmOffer offer{made.ring.qp()->qp_num, made.peer_reads, made.peer_reads,
-                        wire::bytes_of(answer)};
+    const CmParameters offer{made.ring.qp()->qp_num, made.peer_reads, made.peer_reads,
+                             wire::bytes_of(answer)};
     cache_.sleep_in(made, [&] { made.id.accept(offer); });
   });
 }

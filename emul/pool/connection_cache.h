@@ -37,15 +37,13 @@ class ConnectionCache {
   [[nodiscard]] uint8_t max_reads() const;
 
   Connection& add();
-  // Queues a step, which is skipped if the connection has broken by then. One that throws breaks
-  // it.
+  // Queues a step, which is skipped if the connection is broken by then. A throw breaks it.
   void post(ConnectionManager::Key key, Step step);
   [[gnu::noinline]] void mark_open(Connection& connection);
 
   // These are for steps. They sleep, and throw if the connection breaks meanwhile.
   void sleep_in(Connection& connection, const std::function<void()>& call);
-  // A direct connection's queue pair goes in `direct_pd`. It gets its receives, and is left in
-  // INIT.
+  // The queue pair is left in INIT, with its receives. A direct one goes in `direct_pd`.
   void create_qp(Connection& connection, ibv_pd* direct_pd, uint32_t max_sge);
   void move_to_rts(Connection& connection, uint8_t peer_depth, uint8_t reads_out, uint8_t reads_in);
 

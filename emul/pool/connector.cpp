@@ -3,8 +3,7 @@
 namespace verbshim {
 namespace {
 
-// The kernel waits over four seconds before it repeats a lost request, so the pool asks again
-// itself.
+// The kernel repeats a lost request only after four seconds, so the pool asks again itself.
 constexpr Clock::duration kMinAnswerTimeout = 250ms;
 constexpr Clock::duration kMaxAnswerTimeout = 4s;
 constexpr auto kRetryWhenBusy = 10ms;
@@ -100,8 +99,8 @@ void Connector::send_request(Connection& connection) try {
                       .timeout_ms = in_milliseconds<uint16_t>(timeout),
                       .depth = cache_.depth,
                       .features = wire::kFeatures};
-  const CmOffer offer{connection.ring.qp()->qp_num, cache_.max_reads(), cache_.max_reads(),
-                      wire::bytes_of(connection.hello)};
+  const CmParameters offer{connection.ring.qp()->qp_num, cache_.max_reads(), cache_.max_reads(),
+                           wire::bytes_of(connection.hello)};
   cache_.sleep_in(connection, [&] { connection.id.connect(offer); });
   connection.since = Clock::now();
   connection.deadline = connection.since + timeout;

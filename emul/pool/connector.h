@@ -5,8 +5,8 @@
 
 namespace verbshim {
 
-// The active side of a handshake. It owns the estimate of how long one takes, and each flow's
-// choice of port and its retries. The pool's lock guards it.
+// The active side of a handshake. It owns the estimate of how long one takes, and writes each
+// flow's choice of port and its retries. The pool's lock guards it.
 class Connector : PoolPart {
  public:
   explicit Connector(const PoolPart& pool) : PoolPart(pool) {}

@@ -13,7 +13,7 @@ class Linger : PoolPart, NonCopyable {
 
   List<TxEndpoint, Registered> senders;
 
-  // Waits do nothing, and exit() does not wait for this pool, but between these two calls.
+  // Waiting, at exit() too, is enabled only between these two calls.
   void start();
   void stop();
   // For the sends of `sender`, which may be null, and for all acks.

@@ -59,7 +59,7 @@ class Pool final : public Engine {
   SlotArbiter arbiter_{parts_, connector_, acceptor_};
   Watchdog watchdog_{parts_, connector_, acceptor_};
   Linger linger_{parts_};
-  bool is_open_ = false;
+  bool is_open_ = false;  // From the end of open(). The pool's lock guards it.
 };
 
 // Finds a context's pool, or makes it. The endpoints own the pool, and it goes with the last of

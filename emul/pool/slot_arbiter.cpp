@@ -3,8 +3,7 @@
 namespace verbshim {
 namespace {
 
-// A connection that is in use keeps its slot for a turn, which is long against the cost of making
-// it.
+// A busy connection keeps its slot for a turn, which is long against the cost of making it.
 constexpr Clock::duration kMinTurn = 20ms;
 constexpr int kHandshakesInATurn = 4;
 constexpr auto kQuietBeforeIdle = 4ms;

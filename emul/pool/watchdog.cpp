@@ -5,8 +5,7 @@ namespace {
 
 // A broken connection waits this long for the device to say how its RDMA ended.
 constexpr auto kFlushTimeout = 500ms;
-// A shared connection that is cut loses nothing, so a silent peer holds up an eviction only
-// briefly.
+// Cutting a shared connection loses nothing, so a silent peer delays an eviction only briefly.
 constexpr Clock::duration kSilenceWhileClosing = 2s;
 constexpr Clock::duration kMaxCheckInterval = 1s;
 // Frames queue behind payloads, so silence means less while one is in flight.

@@ -5,7 +5,7 @@
 
 namespace verbshim {
 
-// Owns the timers in each Connection. It ends handshakes that take too long, pings silent peers,
+// Writes the timers in each Connection. It ends handshakes that take too long, pings silent peers,
 // closes idle connections, and has broken ones destroyed. The pool's lock guards it.
 class Watchdog : PoolPart {
  public:

@@ -42,7 +42,7 @@ void BackingCq::unlist() {
 }
 
 void BackingCq::destroy() {
-  Device::destroy(cq_, ctx_.device.ops.destroy_cq);
+  destroy_or_keep(cq_);
   unlist();
   pthread_mutex_lock(&visible_.mutex);
   while (visible_.comp_events_completed < forwarded_)

@@ -4,8 +4,8 @@
 
 namespace verbshim {
 
-// A real CQ that holds completions for one of the program's. It reports on the program's channel,
-// and its events are shown as those of the program's CQ.
+// Owns a real CQ that holds completions for one of the program's. It reports on the program's
+// channel, and its events are shown as those of the program's CQ.
 class BackingCq : NonCopyable {
  public:
   // `visible` has its channel set, and outlives this.
@@ -29,7 +29,7 @@ class BackingCq : NonCopyable {
   DeviceContext& ctx_;
   ibv_cq& visible_;
   Owned<ibv_cq> cq_;
-  ibv_cq* const address_;   // For once the CQ is gone.
+  ibv_cq* const address_;   // Only a lookup key once the CQ is destroyed.
   uint32_t forwarded_ = 0;  // process_lock() guards it.
 };
 

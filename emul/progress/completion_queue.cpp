@@ -11,8 +11,7 @@ CompletionQueue::CompletionQueue(DeviceContext& ctx, ibv_cq* cq, ibv_cq& visible
       visible_(visible),
       notifier_(ctx, cq),
       ring_(cq->cqe + 1) {
-  // The program may have armed the CQ before the plugin looked. Notifying an unarmed one is
-  // harmless.
+  // The program may have armed the CQ already, and notifying an unarmed one is harmless.
   if (cq->channel != nullptr) {
     arming_ = Arming::all;
     arming_assumed_ = true;
@@ -27,11 +26,7 @@ CompletionQueue::~CompletionQueue() {
 }
 
 void CompletionQueue::set(Flag flag, bool on) {
-  if (on) {
-    state_.fetch_or(flag);
-  } else {
-    state_.fetch_and(~flag);
-  }
+  on ? state_.fetch_or(flag) : state_.fetch_and(~flag);
 }
 
 template <typename Visit>
@@ -46,19 +41,19 @@ void CompletionQueue::for_each_engine(Visit visit) {
 
 void CompletionQueue::attach(PollContext& polling) {
   const Guard guard(lock_);
-  Source* place = nullptr;
+  Source* vacant = nullptr;
   Source* last = nullptr;
   for (Source* source = &sources_; source != nullptr; source = source->next) {
     if (source->polling == &polling) {
       ++source->users;
       return;
     }
-    if (source->polling == nullptr && place == nullptr) place = source;
+    if (source->polling == nullptr && vacant == nullptr) vacant = source;
     last = source;
   }
-  if (place == nullptr) last->next = place = new Source;
-  place->users = 1;
-  place->polling = &polling;
+  if (vacant == nullptr) last->next = vacant = new Source;
+  vacant->users = 1;
+  vacant->polling = &polling;
   choose_engine();
 }
 
@@ -72,11 +67,11 @@ void CompletionQueue::detach(PollContext& polling) {
 
 void CompletionQueue::choose_engine() {
   uintptr_t only = kNotOneEngine;
-  int poll_contexts = 0;
+  engine_count_ = 0;
   for (const Source* source = &sources_; source != nullptr; source = source->next) {
     if (source->polling == nullptr) continue;
     only =
-        ++poll_contexts == 1 ? reinterpret_cast<uintptr_t>(source->polling.load()) : kNotOneEngine;
+        ++engine_count_ == 1 ? reinterpret_cast<uintptr_t>(source->polling.load()) : kNotOneEngine;
   }
   uintptr_t state = state_.load();
   while (!state_.compare_exchange_weak(state, (state & kFlags & ~kNotOneEngine) | only)) {
@@ -85,10 +80,7 @@ void CompletionQueue::choose_engine() {
 
 bool CompletionQueue::in_use() {
   const Guard guard(lock_);
-  for (const Source* source = &sources_; source != nullptr; source = source->next) {
-    if (source->polling != nullptr) return true;
-  }
-  return false;
+  return engine_count_ != 0;
 }
 
 int CompletionQueue::finish_poll(PollContext& polling, int work, int count, ibv_wc* wc) {
@@ -101,10 +93,10 @@ int CompletionQueue::finish_poll(PollContext& polling, int work, int count, ibv_
   if (found < 0) return found;
   const int kept = filter(found, wc);
   if (kept == count) {
-    set(kOwed, true);
+    set(kOurTurn, true);
     return kept;
   }
-  // The notifier's completion took a place that one behind it could have had.
+  // The notifier's completion took an entry that one behind it could have had.
   if (found == count) return kept + std::max(0, poll_generally(count - kept, wc + kept));
   return kept + poll_emulated(count - kept, wc + kept);
 } catch (const std::exception& error) {
@@ -112,10 +104,10 @@ int CompletionQueue::finish_poll(PollContext& polling, int work, int count, ibv_
 }
 
 [[gnu::noinline]] int CompletionQueue::poll_generally(int count, ibv_wc* wc) try {
-  const bool owed = has(kOwed);
+  const bool our_turn = has(kOurTurn);
   int found = 0;
-  if (owed) {
-    set(kOwed, false);
+  if (our_turn) {
+    set(kOurTurn, false);
     found = poll_emulated(count, wc);
     if (found == count) return found;
   }
@@ -123,8 +115,8 @@ int CompletionQueue::finish_poll(PollContext& polling, int work, int count, ibv_
   if (real < 0) return found != 0 ? found : real;
   found += real;
   if (found == count) {
-    set(kOwed, true);
-  } else if (!owed) {
+    set(kOurTurn, true);
+  } else if (!our_turn) {
     found += poll_emulated(count - found, wc + found);
   }
   return found;
@@ -205,8 +197,6 @@ void CompletionQueue::push(std::span<const ibv_wc> completions, Solicited solici
     maybe_solicited_ = true;
   }
 }
-
-Arming CompletionQueue::arming() const { return arming_.load(std::memory_order_relaxed); }
 
 void CompletionQueue::notify_if_maybe_solicited() {
   if (arming() != Arming::solicited) return;

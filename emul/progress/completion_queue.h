@@ -28,7 +28,8 @@ inline ibv_wc failed_completion(uint64_t wr_id, ibv_wc_status status, uint32_t q
   return wc;
 }
 
-// The software queue beside one of the program's CQs, which itself stays the vendor's.
+// Owns the emulated completions of one of the program's CQs, its arming and its notifier. The CQ
+// itself stays the vendor's, and a poll takes from both. `lock_` guards the ring and the arming.
 class CompletionQueue : NonCopyable {
  public:
   // `visible` is the CQ as the program knows it: `cq` itself, or a proxy.
@@ -57,7 +58,7 @@ class CompletionQueue : NonCopyable {
   [[nodiscard]] bool in_use();
   CqNotifier& notifier() { return notifier_; }
 
-  // For the owner of the CQ, which lets one thread at a time call these and resize().
+  // The CqTable calls these and resize(), under its own lock.
 
   // Null until make_growable().
   [[nodiscard]] GrowableCq* growable() const { return growable_.load(std::memory_order_acquire); }
@@ -80,12 +81,12 @@ class CompletionQueue : NonCopyable {
       push(wc, solicited);
     }
   }
-  // The usual end of a poll that found work at the poll context. Unlocks it.
+  // Ends a poll that found work at the poll context, and unlocks that.
   int finish_poll(PollContext& polling, int work, int count, ibv_wc* wc);
   // The same, with `process` in the place of the engine's own.
   template <typename Process>
   int finish_poll_with(PollContext& polling, int count, ibv_wc* wc, Process process);
-  [[nodiscard]] Arming arming() const;
+  [[nodiscard]] Arming arming() const { return arming_.load(std::memory_order_relaxed); }
   // Raises the event if a completion that may have been solicited came since the arming.
   void notify_if_maybe_solicited();
 
@@ -94,17 +95,17 @@ class CompletionQueue : NonCopyable {
   void detach(PollContext& polling);
 
  private:
-  // Any flag sends poll() down the long way.
+  // Any flag keeps poll() off its fast path.
   enum Flag : uintptr_t {
     kQueued = 1 << 0,
     kArmed = 1 << 1,
-    kOwed = 1 << 2,          // The vendor's side filled the last poll, so the other goes first.
+    kOurTurn = 1 << 2,       // The vendor's side filled the last poll, so the other goes first.
     kNotOneEngine = 1 << 3,  // The CQ is attached to no engine, or to several.
     kGrowable = 1 << 4,
     kFlags = alignof(PollContext) - 1,
   };
 
-  // A place in a list that only grows, so that pollers walk it with no lock.
+  // A node of a list that only grows, so that pollers walk it with no lock.
   struct Source {
     std::atomic<PollContext*> polling{nullptr};
     std::atomic<Source*> next{nullptr};
@@ -140,6 +141,7 @@ class CompletionQueue : NonCopyable {
 
   Lock lock_;  // Guards everything below. Taken after an engine's lock.
   Source sources_;
+  int engine_count_ = 0;
   CompletionRing ring_;
   bool overrun_ = false;
   std::atomic<Arming> arming_{Arming::none};  // Also read without the lock.

@@ -17,9 +17,8 @@ class CqNotifier final : private Watcher, NonCopyable {
   CqNotifier(DeviceContext& ctx, ibv_cq* cq);
   ~CqNotifier();
 
-  // These may sleep, so the caller holds no data-path lock.
-
-  // Count the queue pairs whose emulated completions go to the CQ.
+  // The next four may sleep, so the caller holds no data lock. The first two count the queue pairs
+  // whose emulated completions go to the CQ.
   void acquire();
   void release();
   // Lets go of the CQ so that it can be destroyed.
@@ -31,9 +30,7 @@ class CqNotifier final : private Watcher, NonCopyable {
   void cancel_or_await();
   bool await_delivery();
 
-  // These do not.
-
-  // `awaited` is whether the program is known to have armed the CQ.
+  // This does not wait. `awaited` is whether the program is known to have armed the CQ.
   void notify(bool awaited);
   // The address of this object is a wr_id that no program has a reason to use.
   [[nodiscard]] uint64_t wr_id() const { return reinterpret_cast<uintptr_t>(this); }
@@ -67,7 +64,7 @@ class CqNotifier final : private Watcher, NonCopyable {
   bool broken_ = false;
   int in_flight_ = 0;
   unsigned unpolled_ = 0;  // A failed notification may never be polled.
-  bool owed_ = false;      // One could not be sent.
+  bool owed_ = false;      // A notification could not be sent.
   bool awaited_ = false;
   bool warned_ = false;
 };

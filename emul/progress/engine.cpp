@@ -8,8 +8,7 @@ namespace {
 // While the program polls, the thread only wakes on a timer, to see whether it still does.
 constexpr auto kFirstTick = 1ms;
 constexpr auto kMaxTick = 8ms;
-// Internal CQs that wait for solicited messages say nothing of the others, which must land all the
-// same.
+// Internal CQs that are armed for solicited messages must still be emptied of the others.
 constexpr auto kMaxSolicitedOnlyTick = 128ms;
 constexpr auto kMaxSkip = 64ms;
 constexpr int kGraceTicks = 3;
@@ -20,12 +19,12 @@ constexpr auto kMaxEventWait = 200ms;
 Engine::Engine(DeviceContext& ctx)
     : ctx_(ctx),
       polling_(ctx.poll_contexts.take()),
-      counters_(ctx.counters.acquire(ctx.device.name())),
+      counters_(acquire_counters(ctx.device.name())),
       tick_(kFirstTick) {}
 
 Engine::~Engine() {
   stop();
-  ctx_.counters.release(counters_);
+  release_counters(counters_);
   polling_.taken = false;
 }
 

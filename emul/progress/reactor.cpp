@@ -38,16 +38,8 @@ void Reactor::start() {
   sigset_t before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  const int error = pthread_create(
-      &thread_, nullptr,
-      [](void* self) -> void* {
-        pthread_setname_np(pthread_self(), "verbshim");
-        static_cast<Reactor*>(self)->run();
-        return nullptr;
-      },
-      this);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  check(error);
+  const ScopeExit restore([&] { pthread_sigmask(SIG_SETMASK, &before, nullptr); });
+  thread_ = std::thread([this] { run(); });
 }
 
 void Reactor::add(Watcher& watcher) {
@@ -83,7 +75,7 @@ void Reactor::remove(Watcher& watcher) {
     stopping_ = true;
   }
   eventfd_write(interrupt_.get(), 1);
-  pthread_join(thread_, nullptr);
+  thread_.join();
   epoll_ = {};
   interrupt_ = {};
 }
@@ -138,6 +130,7 @@ int Reactor::call_due() {
 }
 
 void Reactor::run() {
+  pthread_setname_np(pthread_self(), "verbshim");
   std::array<epoll_event, 64> ready{};
   for (int count = 0;; count = epoll_wait(epoll_.get(), ready.data(), ready.size(), call_due())) {
     const std::lock_guard guard(mutex_);

@@ -2,6 +2,7 @@
 
 #include <boost/heap/d_ary_heap.hpp>
 #include <condition_variable>
+#include <thread>
 #include <unordered_map>
 
 #include "common/clock.h"
@@ -61,7 +62,7 @@ class Reactor {
   Descriptor interrupt_;
 
   std::mutex lifecycle_;  // Guards the thread and its count of users. Taken before `mutex_`.
-  pthread_t thread_{};
+  std::thread thread_;
   size_t users_ = 0;
 
   std::mutex mutex_;  // A leaf. Guards the fields below.

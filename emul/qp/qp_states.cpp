@@ -7,8 +7,7 @@ namespace {
 
 constexpr int kNoSuchStep = -1;
 
-// What a step must set. librdmacm gives XRC queue pairs the attributes of RC, so others may come
-// too.
+// What a step must set. More may come, since librdmacm gives XRC the attributes of RC.
 int required(ibv_qp_type type, ibv_qp_state from, ibv_qp_state to) {
   const bool datagrams = type == IBV_QPT_UD;
   if (to == IBV_QPS_RESET || to == IBV_QPS_ERR) return 0;

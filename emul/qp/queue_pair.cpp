@@ -39,8 +39,6 @@ int QueuePair::post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   return EINVAL;
 }
 
-int QueuePair::post_all(std::span<const Work> /*batch*/) { return EINVAL; }
-
 void QueuePair::describe(ibv_qp_attr& attr, ibv_qp_init_attr& init) const {
   if (inline_) attr.cap.max_inline_data = init.cap.max_inline_data = inline_->max_bytes();
   init.qp_context = proxy_.qp.qp_context;

@@ -29,7 +29,8 @@ struct QpProxy {
   }
 };
 
-// An emulated queue pair. Posting returns an errno; the other calls throw.
+// The base of every emulated queue pair. It owns the proxy, and each kind says which lock guards
+// its state. Posting returns an errno; the other calls throw.
 class QueuePair : NonCopyable {
  public:
   virtual ~QueuePair();
@@ -43,7 +44,7 @@ class QueuePair : NonCopyable {
   virtual int post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr);
   virtual int post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
   // Posts the whole batch or, on an error, none of it.
-  virtual int post_all(std::span<const Work> batch);
+  virtual int post_all(std::span<const Work> /*batch*/) { return EINVAL; }
   virtual void modify(ibv_qp_attr& attr, int mask) = 0;
   virtual void query(ibv_qp_attr& attr, int mask, ibv_qp_init_attr& init) = 0;
   // The part of destruction that the device may refuse.

@@ -60,7 +60,6 @@ RdQp::RdQp(std::unique_ptr<ReceiveQueue> own_queue, const std::shared_ptr<Pool>&
       own_queue_(std::move(own_queue)),
       receives_(*pool_, recv_cq, true),
       implied_access_(implied_access(attr)) {
-  if (srq != nullptr) srq_.emplace(srq->users);
   replies = this;
   max_sge = RxEndpoint::queue.query().max_sge;
   ud.for_unicast = ctx_.options.rd == RdMode::prefer;

@@ -42,7 +42,6 @@ class RdQp final : public PooledSendQp<RdQp>, private RxEndpoint {
 
   const Addresses& addresses_;
   const std::unique_ptr<ReceiveQueue> own_queue_;
-  std::optional<Users::Use> srq_;
   CqUse receives_;
   std::unique_ptr<StagedQp> plain_;
   Owned<ibv_qp> placeholder_;  // Holds the number on iWARP, which has no UD.

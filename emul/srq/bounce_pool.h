@@ -10,8 +10,8 @@ namespace verbshim {
 
 struct Member;
 struct Chunk;
-struct Held;     // By a member, or free.
-struct Waiting;  // For the program to post a receive.
+struct Held;     // Tags a member's slots, and the free ones.
+struct Waiting;  // Tags slots whose message waits for the program to post a receive.
 
 // A receive posted on a member's real queue pair: a staged buffer of the plugin's, or a loan.
 struct Slot : Link<Held>, Link<Waiting> {
@@ -20,11 +20,11 @@ struct Slot : Link<Held>, Link<Waiting> {
   std::array<ibv_sge, 2> sges{};  // Its own buffer, then the overflow buffer if there is one.
   Chunk* chunk = nullptr;         // Null for a loan.
   std::unique_ptr<Loan> loan;     // Null for a staged buffer.
-  bool loan_open = false;
-  bool stale = false;
-  bool overwritten = false;  // Another message used the overflow buffer at the same time.
-  uint64_t mark = 0;         // See write_marks.h.
-  ibv_wc arrival{};          // While it waits.
+  bool loan_open = false;         // The entry has neither completed nor gone back.
+  bool stale = false;             // It was posted before a reset.
+  bool overwritten = false;       // Another message used the overflow buffer at the same time.
+  uint64_t mark = 0;              // See write_marks.h.
+  ibv_wc arrival{};               // Its completion, while it waits.
 
   [[nodiscard]] uint32_t size() const { return sges[0].length; }
   [[nodiscard]] std::byte* data(size_t sge = 0) const {
@@ -52,7 +52,8 @@ struct Chunk {
   bool retired = false;  // The pool has moved on to another size.
 };
 
-// The staged buffers of one receive queue in one protection domain. The queue's lock guards it.
+// Owns the staged buffers of one receive queue in one protection domain. The queue's lock guards
+// it.
 //
 // A buffer can continue into an overflow buffer that all of them share, which takes a message for
 // an entry that is larger than any posted when the buffer was. A device writes an RC message from

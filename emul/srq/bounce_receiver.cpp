@@ -265,7 +265,7 @@ void BounceReceiver::deliver(Slot& slot, ibv_wc wc, Solicited solicited, PollOut
   } else if (end <= entry.length) {
     status = scatter(ctx_.regions, pd_handle_, entry, skip, {slot.data() + skip, own - skip});
     if (status == IBV_WC_SUCCESS && own != end) {
-      status = scatter_list(ctx_.regions, pd_handle_, entry, own, {slot.data(1), end - own});
+      status = scatter(ctx_.regions, pd_handle_, entry, own, {slot.data(1), end - own});
     }
   }
   if (status == IBV_WC_LOC_PROT_ERR && ctx_.options.srq_lend != Emulation::off &&
@@ -342,10 +342,10 @@ void BounceReceiver::request_background_work() {
 }
 
 BounceReceiver::FastPosts BounceReceiver::fast_posts() const {
-  const bool all_need_a_look = !members_.needs_refill.empty() || !waiting_.empty() ||
-                               copies_by_loopback_ || ctx_.regions.any_unreachable() ||
-                               (members_.lossy_count() != 0 && members_.count() > 1);
-  if (all_need_a_look) return {};
+  const bool all_are_slow = !members_.needs_refill.empty() || !waiting_.empty() ||
+                            copies_by_loopback_ || ctx_.regions.any_unreachable() ||
+                            (members_.lossy_count() != 0 && members_.count() > 1);
+  if (all_are_slow) return {};
   const EntryDemand::Peak peak = staging_.unobserved();
   return {.depth = std::min(peak.depth, entries_.capacity()),
           .below_length = std::min(uint64_t{peak.length} + 1, lender_.starting_length())};

@@ -7,9 +7,8 @@
 namespace verbshim {
 
 // Receives on the members of one receive queue, into staged (bounce) buffers, and copies each
-// message into the oldest entry. The poll context's lock guards all of it and of its parts; work
-// that may sleep also holds the poll context's control lock, and lets go of the first while it
-// does.
+// message into the oldest entry. The poll context's lock guards all of it and of its parts. Work
+// that may sleep also holds the control lock, and lets go of the first meanwhile.
 class BounceReceiver final : public Engine, private QpErrorMonitor::Listener {
  public:
   // `srq` is the element of the limit event; null for a queue pair's own queue.
@@ -55,11 +54,7 @@ class BounceReceiver final : public Engine, private QpErrorMonitor::Listener {
   void resume(Member& member, Member::State state);
   void reclaim(Member& member, bool destroyed);
   void leave(Member& member);
-  void take_arrivals();
-  // The queue pair is in the error state, though no receive may be there to be flushed.
-  void note_error(Member& member);
-  // The program has read an event that says the same, perhaps late.
-  void note_fatal(Member& member);
+  QpErrorMonitor& monitor() { return monitor_; }  // The caller takes the lock.
 
  private:
   // The data path, in bounce_receiver.cpp.

@@ -143,21 +143,6 @@ void BounceReceiver::leave(Member& member) {
   use_new_entries();
 }
 
-void BounceReceiver::take_arrivals() {
-  const Guard guard(polling_.lock);
-  drain();
-}
-
-void BounceReceiver::note_error(Member& member) {
-  const Guard guard(polling_.lock);
-  monitor_.note_error(member);
-}
-
-void BounceReceiver::note_fatal(Member& member) {
-  const Guard guard(polling_.lock);
-  monitor_.suspect(member);
-}
-
 void BounceReceiver::note_failure(uint32_t qp_num) {
   if (Member* member = members_.find(qp_num)) monitor_.suspect(*member);
 }

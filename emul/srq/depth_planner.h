@@ -7,7 +7,7 @@
 namespace verbshim {
 
 // Applies the DepthPolicy to the members of one receive queue: it gives each a depth, watches for
-// bursts, and moves depth to where the traffic is. The receive queue's lock guards it.
+// bursts, and moves depth to where the traffic is. The ReceiveQueue's lock guards it.
 class DepthPlanner {
  public:
   DepthPlanner(const DeviceContext& ctx, const RecvWqeQueue& entries, const EntryDemand& demand,

@@ -13,15 +13,15 @@ constexpr uint64_t kFirstDepthDivisor = 8;
 // A burst asks for at most this much more at a time, so that pinning it leaves no gap in traffic.
 constexpr uint64_t kMaxGrowthBytes = 8 << 20;
 
-// An SRQ may be resized, so a receive queue has at least this many places while they are cheap.
+// An SRQ may be resized, so a receive queue has at least this many WQEs while they are cheap.
 constexpr uint32_t kRoomyQueue = 256;
 constexpr uint32_t kMinQueue = 64;
 constexpr uint32_t kMembersWithRoomyQueues = 64;
 constexpr uint64_t kRoomyQueuesNeed = 16 << 20;
-// Each place needs one in a CQ too, and a poll looks at every CQ.
+// Each WQE needs a CQE too, and a poll reads every CQ.
 constexpr uint64_t kMaxCheapWqes = 256 << 10;
 constexpr uint64_t kQueueDivisor = 64;
-// What a device pins for one place: a WQE and a CQE.
+// What a device pins for one receive: a WQE and a CQE.
 constexpr uint64_t kBytesPerWqe = 128;
 // The large queues of one SRQ take at most this part of the budget.
 constexpr uint64_t kAllQueuesDivisor = 8;

@@ -29,8 +29,8 @@ struct StagingClaims {
 // and touches no device.
 //
 // A posted receive cannot be taken back, and nobody knows how many members are yet to come. So
-// extra depth leaves half of the budget, or 128 MiB of a large one, and each grant only a part of
-// what is left.
+// extra depth leaves free half of the budget or 128 MiB, whichever is less, and each grant takes
+// only a part of what remains.
 class DepthPolicy {
  public:
   // `others` leaves out the extra depth of the member in question.

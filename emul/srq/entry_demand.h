@@ -6,7 +6,7 @@
 
 namespace verbshim {
 
-// How many entries the program keeps posted, and how long they are. The receive queue's lock
+// How many entries the program keeps posted, and how long they are. The ReceiveQueue's lock
 // guards it.
 class EntryDemand {
  public:
@@ -19,8 +19,8 @@ class EntryDemand {
 
   // What staging is sized for. No posted entry passes it.
   [[nodiscard]] const Peak& current() const { return current_; }
-  // The peak since observe(). A part of it that is too close to the current one to be worth a
-  // change equals that, so that later posts need not be looked at.
+  // The peak since observe(). A depth above half of current(), or a length above a quarter of it,
+  // is rounded up to current(), so that later posts need no tracking.
   [[nodiscard]] const Peak& recent() const { return recent_; }
 
   void set(const Peak& peak) { current_ = recent_ = peak; }

@@ -5,7 +5,7 @@
 namespace verbshim {
 
 // Decides which of the program's entries are posted on a member's own receive queue, and keeps
-// them while they are. The receive queue's lock guards it.
+// them while they are. The ReceiveQueue's lock guards it.
 class Lender {
  public:
   Lender(const DeviceContext& ctx, ibv_pd* pd, RecvWqeQueue& entries, const MemberTable& members);

@@ -33,8 +33,7 @@ bool LoopbackCopier::connect(ControlSection& section, ibv_cq* cq) try {
 } catch (const std::exception& error) {
   log(is_busy() ? LogLevel::error : LogLevel::info,
       "%s: the CPU cannot write an SRQ's buffers, and the device does not connect to itself to "
-      "copy "
-      "into them: %s",
+      "copy into them: %s",
       ctx_.device.name(), error.what());
   if (is_busy()) copy_.result = IBV_WC_LOC_PROT_ERR;
   return false;

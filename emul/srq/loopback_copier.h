@@ -8,7 +8,7 @@ namespace verbshim {
 
 // Copies a staged message into an entry that the CPU cannot write, by sending it over a loopback
 // connection. The entry is lent for just that long, so any member can still take any entry. One
-// copy runs at a time. The receive queue's lock guards it.
+// copy runs at a time. The ReceiveQueue's lock guards it.
 class LoopbackCopier {
  public:
   // The copy that is under way.
@@ -50,7 +50,7 @@ class LoopbackCopier {
   const uint64_t wr_id_;
   std::unique_ptr<Loopback> loopback_;
   bool broken_ = false;
-  uint32_t sends_ = 0;            // That have not completed.
+  uint32_t sends_ = 0;            // Its sends that have not completed.
   uint32_t bytes_in_flight_ = 0;  // Of the one piece that has been sent.
   Copy copy_;
 };

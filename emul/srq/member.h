@@ -11,7 +11,8 @@ struct NeedsRefill;
 struct AwaitsBuffers;
 struct Monitored;
 
-// A real queue pair that receives for a shared queue. The receive queue's lock guards it.
+// A real queue pair that is attached to an emulated SRQ. It receives into bounce buffers that are
+// staged (posted ahead) on its own RQ. The ReceiveQueue's lock guards it.
 struct Member : Link<Joined>, Link<NeedsRefill>, Link<AwaitsBuffers>, Link<Monitored> {
   enum class State : uint8_t {
     idle,       // In RESET, or on its way there or to destruction: nothing is posted to it.
@@ -33,7 +34,7 @@ struct Member : Link<Joined>, Link<NeedsRefill>, Link<AwaitsBuffers>, Link<Monit
   State state = State::idle;
   bool was_reset = false;  // So an error may be from an earlier life.
   size_t internal_cq = 0;
-  uint32_t queue_size = 0;  // Of its real receive queue.
+  uint32_t queue_size = 0;  // Of its real RQ.
   BouncePool* pool = nullptr;
 
   // The DepthPlanner writes these.
@@ -46,10 +47,10 @@ struct Member : Link<Joined>, Link<NeedsRefill>, Link<AwaitsBuffers>, Link<Monit
   bool had_burst = false;   // Since the last review.
   uint32_t pass = 0;
   uint32_t burst = 0;         // Its completions in that pass over the internal CQs.
-  uint64_t last_message = 0;  // Its place in the SRQ's count of messages; 0 before the first.
+  uint64_t last_message = 0;  // Its number in the SRQ's count of messages; 0 before the first.
 
   // The Refiller writes these.
-  uint32_t posted = 0;        // Buffers and loans on its receive queue.
+  uint32_t posted = 0;        // Buffers and loans on its real RQ.
   uint32_t loans = 0;         // Those of them that hold one of the program's entries.
   uint32_t held = 0;          // What is posted, and the buffers of messages that wait.
   uint32_t held_current = 0;  // Those of them that are buffers of the pool's present size.

@@ -5,7 +5,6 @@ namespace verbshim {
 MemberQp::MemberQp(SharedQueue& srq, CompletionQueue& send_cq, CompletionQueue& recv_cq,
                    ibv_qp_init_attr_ex& attr)
     : QueuePair(srq.queue().ctx(), attr),
-      srq_(srq.users),
       sends_(srq.queue().receiver(), send_cq, false),
       staged_(srq.queue(), recv_cq, attr, proxy_.qp, true) {
   attr.cap.max_recv_wr = 0;

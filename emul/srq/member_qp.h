@@ -6,7 +6,8 @@
 
 namespace verbshim {
 
-// An RC, UC or UD queue pair on an emulated SRQ. Its sends go straight to the device.
+// An RC, UC or UD queue pair on an emulated SRQ. It owns a StagedQp, and has no lock of its own.
+// Its sends go straight to the device.
 class MemberQp final : public QueuePair {
  public:
   MemberQp(SharedQueue& srq, CompletionQueue& send_cq, CompletionQueue& recv_cq,
@@ -22,7 +23,6 @@ class MemberQp final : public QueuePair {
   void note_fatal() override { staged_.note_fatal(); }
 
  private:
-  Users::Use srq_;
   CqUse sends_;  // A failed send is how a member with nothing staged is seen to fail.
   StagedQp staged_;
   std::optional<RnrOverride> rnr_;

@@ -32,19 +32,11 @@ ReceiveQueue::Outcome ReceiveQueue::deliver(const Arrival& arrival,
   }
   const Receive& entry = entries().front();
   const uint32_t offset = arrival.grh != nullptr ? kGrhBytes : 0;
-  const auto length = static_cast<uint32_t>(offset + payload.size());
-  std::byte* to = entry.sge_count == 1 && length <= entry.length
-                      ? ctx().regions.locate<true>(entry.sges()[0], length, receiver_.pd_handle())
-                      : nullptr;
-  if (to != nullptr) [[likely]] {
-    if (offset != 0) memcpy(to, arrival.grh, kGrhBytes);
-    memcpy(to + offset, payload.data(), payload.size());
-  } else if (length != 0) {
+  if (offset + payload.size() != 0) {
     if (ctx().regions.unreachable(entry.sges(), entry.sge_count)) return Outcome::out_of_reach;
-    ibv_wc_status status =
-        scatter_list(ctx().regions, receiver_.pd_handle(), entry, offset, payload);
+    ibv_wc_status status = scatter(ctx().regions, receiver_.pd_handle(), entry, offset, payload);
     if (status == IBV_WC_SUCCESS) {
-      status = scatter_list(ctx().regions, receiver_.pd_handle(), entry, 0, {arrival.grh, offset});
+      status = scatter(ctx().regions, receiver_.pd_handle(), entry, 0, {arrival.grh, offset});
     }
     if (status != IBV_WC_SUCCESS) return refuse(arrival, status, output);
   }
@@ -78,7 +70,7 @@ ReceiveQueue::Outcome ReceiveQueue::borrow(const Arrival& arrival, uint32_t leng
     length -= part.length;
     skip = 0;
   }
-  if (scatter_list(ctx().regions, receiver_.pd_handle(), entry, 0, {arrival.grh, header}) !=
+  if (scatter(ctx().regions, receiver_.pd_handle(), entry, 0, {arrival.grh, header}) !=
           IBV_WC_SUCCESS &&
       !ctx().regions.unreachable(entry.sges(), entry.sge_count)) {
     return refuse(arrival, IBV_WC_LOC_PROT_ERR, output);

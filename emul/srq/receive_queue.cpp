@@ -21,7 +21,7 @@ namespace verbshim {
   return wr == nullptr ? polling.lock.unlock_returning(0) : post_slowly(wr, bad_wr);
 }
 
-// The same, for a chain whose first request needs more than a place in the queue.
+// The same, for a chain whose first request needs more than room in the queue.
 [[gnu::noinline]] int ReceiveQueue::post_slowly(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   std::unique_lock guard(polling().lock, std::adopt_lock);
   int error = 0;

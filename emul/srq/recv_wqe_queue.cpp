@@ -82,8 +82,8 @@ void RecvWqeQueue::give_back(const Loan& loan) {
   ++room_;
 }
 
-ibv_wc_status scatter_list(const Regions& regions, uint32_t pd, const Receive& receive,
-                           uint32_t offset, std::span<const std::byte> data) {
+ibv_wc_status scatter(const Regions& regions, uint32_t pd, const Receive& receive, uint32_t offset,
+                      std::span<const std::byte> data) {
   if (offset + data.size() > receive.length) return IBV_WC_LOC_LEN_ERR;
   for (const ibv_sge* sge = receive.sges(); !data.empty(); ++sge) {
     if (offset >= sge->length) {
@@ -91,7 +91,7 @@ ibv_wc_status scatter_list(const Regions& regions, uint32_t pd, const Receive& r
       continue;
     }
     const auto bytes = static_cast<uint32_t>(std::min<size_t>(sge->length - offset, data.size()));
-    std::byte* to = regions.locate<true>(*sge, offset + bytes, pd);
+    std::byte* to = regions.locate(*sge, offset + bytes, pd, true);
     if (to == nullptr) return IBV_WC_LOC_PROT_ERR;
     memcpy(to + offset, data.data(), bytes);
     data = data.subspan(bytes);

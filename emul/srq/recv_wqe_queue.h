@@ -27,7 +27,8 @@ struct Loan {
   std::array<ibv_sge, kMaxReceiveSge> sges;
 };
 
-// The program's posted receives (its entries), oldest first. The receive queue's lock guards it.
+// Owns the receive WQEs that the program has posted, oldest first. This folder calls them the SRQ's
+// entries. The ReceiveQueue's lock guards it.
 class RecvWqeQueue {
  public:
   // `srq` is the element of the limit event; null for a queue pair's own queue.
@@ -77,7 +78,7 @@ class RecvWqeQueue {
   [[nodiscard]] uint32_t limit() const { return limit_; }
   void set_limit(uint32_t limit) { limit_ = limit; }
 
-  // A loan keeps its place in the capacity until it is settled or returned.
+  // A loan counts against the capacity until it is settled or returned.
   void lend(Loan& loan);
   void settle();
   void give_back(const Loan& loan);
@@ -104,21 +105,9 @@ class RecvWqeQueue {
   Cell* tail_;
 };
 
-ibv_wc_status scatter_list(const Regions& regions, uint32_t pd, const Receive& receive,
-                           uint32_t offset, std::span<const std::byte> data);
-
 // Copies `data` into a receive from `offset` on, with the checks that hardware makes. As there,
 // only the bytes that are written must be covered by a valid key.
-inline ibv_wc_status scatter(const Regions& regions, uint32_t pd, const Receive& receive,
-                             uint32_t offset, std::span<const std::byte> data) {
-  const auto end = static_cast<uint32_t>(offset + data.size());
-  if (receive.sge_count == 1 && end <= receive.length) [[likely]] {
-    if (std::byte* to = regions.locate<true>(receive.sges()[0], end, pd)) [[likely]] {
-      memcpy(to + offset, data.data(), data.size());
-      return IBV_WC_SUCCESS;
-    }
-  }
-  return scatter_list(regions, pd, receive, offset, data);
-}
+ibv_wc_status scatter(const Regions& regions, uint32_t pd, const Receive& receive, uint32_t offset,
+                      std::span<const std::byte> data);
 
 }  // namespace verbshim

@@ -5,8 +5,8 @@
 
 namespace verbshim {
 
-// Keeps each member's receive queue filled to its depth, from buffers that are pinned already. It
-// never sleeps. The receive queue's lock guards it.
+// Keeps each member's real RQ filled to its depth, from buffers that are pinned already. It never
+// sleeps. The ReceiveQueue's lock guards it.
 class Refiller {
  public:
   using PostRecv = int (*)(ibv_qp*, ibv_recv_wr*, ibv_recv_wr**);

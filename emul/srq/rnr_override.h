@@ -13,8 +13,9 @@ namespace verbshim {
 // Makes the peer of an RC member retry without end, and soon, when it finds no receive posted.
 // Staging can run dry where the SRQ has not, and the peer must not pay for that.
 //
-// Through rdma_cm each end chooses the other's retry count. By hand only the timer is ours, and the
-// peer is taken to have the same rnr_retry as this end.
+// With rdma_cm this end chooses the peer's rnr_retry. With ibv_modify_qp() it can set only
+// min_rnr_timer, and assumes that the peer's rnr_retry equals its own. It owns an entry in a
+// process-wide table, which process_lock() guards; its own fields are atomic.
 class RnrOverride : NonCopyable {
  public:
   static constexpr uint8_t kRetryForEver = 7;

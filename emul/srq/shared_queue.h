@@ -1,6 +1,5 @@
 #pragma once
 
-#include "common/users.h"
 #include "emul/qp/queue_pair.h"
 #include "emul/srq/receive_queue.h"
 
@@ -19,7 +18,7 @@ struct SrqProxy {
   }
 };
 
-// An emulated SRQ.
+// An emulated SRQ. It owns the proxy and the receive queue, which has the lock.
 class SharedQueue : NonCopyable {
  public:
   // Writes the sizes that it grants back to `attr`.
@@ -30,8 +29,6 @@ class SharedQueue : NonCopyable {
   ReceiveQueue& queue() { return queue_; }
   // Zero unless this is an XRC SRQ.
   [[nodiscard]] virtual uint32_t number() const { return 0; }
-
-  Users users;  // The queue pairs that are attached.
 
  private:
   SrqProxy proxy_{};

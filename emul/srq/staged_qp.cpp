@@ -53,7 +53,7 @@ void StagedQp::while_paused(Step step) {
 }
 
 void StagedQp::close() {
-  while_paused([this] { Device::destroy(qp_, device_.ops.destroy_qp); });
+  while_paused([this] { destroy_or_keep(qp_); });
 }
 
 void StagedQp::modify(const ibv_qp_attr& attr, int mask) {
@@ -62,12 +62,16 @@ void StagedQp::modify(const ibv_qp_attr& attr, int mask) {
   if (state == IBV_QPS_RESET) return while_paused(apply);
 
   // ionic's provider drops the completions that a queue pair has when it is moved to ERR.
-  if (state == IBV_QPS_ERR) receiver_.take_arrivals();
+  if (state == IBV_QPS_ERR) {
+    const Guard guard(receiver_.polling().lock);
+    receiver_.drain();
+  }
   apply();
   // On iWARP, SQD starts the close of the connection.
   if (state == IBV_QPS_ERR || (state == IBV_QPS_SQD && device_.is_iwarp())) {
     opened_ = true;
-    receiver_.note_error(member_);
+    const Guard guard(receiver_.polling().lock);
+    receiver_.monitor().note_error(member_);
   } else if (state != IBV_QPS_UNKNOWN && !opened_.exchange(true)) {
     try {
       receiver_.open(member_, ceiling_);
@@ -79,7 +83,7 @@ void StagedQp::modify(const ibv_qp_attr& attr, int mask) {
 }
 
 void StagedQp::limit_depth(uint32_t ceiling) {
-  if (std::exchange(ceiling_, ceiling) != ceiling && opened_) {
+  if (ceiling_.exchange(ceiling) != ceiling && opened_) {
     receiver_.open(member_, ceiling);
   }
 }

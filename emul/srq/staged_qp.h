@@ -4,7 +4,8 @@
 
 namespace verbshim {
 
-// A real queue pair whose receives come from a receive queue.
+// Owns a real queue pair whose receives come from a receive queue, and its Member. That queue's
+// lock guards the Member; only the constructor and close() change `qp_`.
 class StagedQp : NonCopyable {
  public:
   // `attr` is the program's, and gets the send capabilities that the device granted. `proxy` is
@@ -18,7 +19,10 @@ class StagedQp : NonCopyable {
   void modify(const ibv_qp_attr& attr, int mask);
   void limit_depth(uint32_t ceiling);
   void set_rnr_behaviour(RnrBehaviour rnr) { receiver_.set_rnr_behaviour(member_, rnr); }
-  void note_fatal() { receiver_.note_fatal(member_); }
+  void note_fatal() {
+    const Guard guard(receiver_.polling().lock);
+    receiver_.monitor().suspect(member_);
+  }
   void close();
 
  private:
@@ -31,8 +35,8 @@ class StagedQp : NonCopyable {
   CqUse receives_;
   Member member_;
   Owned<ibv_qp> qp_;
-  std::atomic<bool> opened_{false};  // It has left RESET.
-  uint32_t ceiling_ = UINT32_MAX;
+  std::atomic<bool> opened_{false};  // Whether it has left RESET.
+  std::atomic<uint32_t> ceiling_{UINT32_MAX};
 };
 
 }  // namespace verbshim

@@ -5,7 +5,7 @@
 #include "common/scope.h"
 #include "emul/srq/depth_policy.h"
 
-// The one budget that all receive queues of a process share. Everything here is thread-safe.
+// The one budget that all receive queues of a process share. Its totals are atomic.
 namespace verbshim {
 
 // What the system allows this process. Sizes are in bytes.

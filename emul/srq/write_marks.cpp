@@ -16,8 +16,7 @@ int post_recv(ibv_qp* qp, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   for (const ibv_recv_wr* each = wr; each != nullptr; each = each->next) {
     Slot& slot = *reinterpret_cast<Slot*>(each->wr_id);
     if (!takes_a_mark(slot)) continue;
-    // A new mark each time, so that no payload keeps matching. The factor is 2^64 over the golden
-    // ratio.
+    // A new mark each time, so that no payload keeps matching. The factor only mixes the bits.
     slot.mark = (slot.mark + each->wr_id + 1) * 0x9e37'79b9'7f4a'7c15;
     memcpy(slot.data(), &slot.mark, sizeof(slot.mark));
   }

@@ -113,8 +113,8 @@ class FrameChannel : public Link<ReadyToSend>, public Link<AckDelayed> {
   static constexpr uint8_t kEagerFrames = 4;           // Unanswered ones, past which messages wait.
   static constexpr uint8_t kEagerFramesInAStream = 2;  // A peer answers this many at once.
 
-  // Whether the peer may be about to run out. With exactly half of the least depth left, a frame
-  // that returned credit would earn one in return, and so on beside every message.
+  // Whether the peer is low on credit. The test is strictly less than half, or at the least depth
+  // the two ends would keep answering each other's credit frames.
   [[nodiscard]] bool must_return_credit() const {
     const uint16_t left = ring.peer_credits() - rendezvous_rx.announced();
     return left < (rendezvous_rx.is_in_use() ? 1 : ring.depth / 2) && ring.has_credit_to_return();

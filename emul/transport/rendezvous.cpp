@@ -44,8 +44,7 @@ void RendezvousRx::write_cts(wire::Writer& writer) {
 
 bool RendezvousRx::replenish(FrameRing& ring) const {
   // The next RTS takes one receive, and each further one in front of its payload's costs the sender
-  // an empty frame. In a stream one more is worth that, since it carries RTSs ahead of the
-  // payloads.
+  // an empty frame. In a stream one more is worth that, since it carries RTSs ahead.
   const uint16_t wanted = !in_use_ ? ring.depth : receives_.size() > 1 ? 2 : 1;
   // A receive for a frame must come last, or the peer could be left with no credit.
   const auto ends_in_payload = [&] {

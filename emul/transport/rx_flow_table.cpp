@@ -329,8 +329,7 @@ void RxFlowTable::refuse(RxStream& stream, Outcome outcome) {
     starved_.push_back(stream);
     return refuse(stream, Status::no_receive);
   }
-  // The message has used up a receive. If this ack is lost, it comes again and must not take
-  // another.
+  // The message has used up a receive. If this ack is lost, the resend must not take another.
   RxFlow& flow = *stream.flow;
   flow.refusal = outcome == Outcome::too_long ? Status::too_long : Status::bad_memory;
   flow.refused_sequence = stream.next - 1;

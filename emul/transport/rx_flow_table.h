@@ -4,9 +4,9 @@
 
 namespace verbshim {
 
-// Owns the table of a pool's receivers and the lifetime of their flows, and delivers each message
-// once and in order. It buffers nothing: a message lands in a posted receive, or is refused and
-// sent again. The pool's lock guards it. Calls named on_*() return false if the peer broke the
+// Owns the table of a pool's receivers. It makes and erases their RxFlows, and delivers each
+// message once and in order. It buffers nothing: a message lands in a posted receive, or is refused
+// and sent again. The pool's lock guards it. Calls named on_*() return false if the peer broke the
 // protocol.
 class RxFlowTable {
  public:

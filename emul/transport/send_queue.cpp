@@ -225,7 +225,7 @@ ibv_wc_status SendQueue::prepare_for_device(SendWqe& wqe) try {
 bool SendQueue::copy_payload(const SendWqe& wqe, std::byte* to) const {
   for (const ibv_sge& sge : std::span(wqe.sges, wqe.sge_count)) {
     const std::byte* from =
-        wqe.is_inline ? wqe.inline_data : ctx_.regions.locate<false>(sge, sge.length, pd_handle_);
+        wqe.is_inline ? wqe.inline_data : ctx_.regions.locate(sge, sge.length, pd_handle_, false);
     if (from == nullptr) return false;
     to = std::copy_n(from, sge.length, to);
   }

@@ -6,8 +6,7 @@
 namespace verbshim {
 
 // Owns the parts that carry reliable flows over frame channels, and routes work and completions to
-// them. It neither makes nor ends a connection. The pool's lock guards it, and is held in each
-// call.
+// them. It neither makes nor ends a connection. The pool's lock guards it.
 class Transport {
  public:
   Transport(Engine& engine, TxFlowTable::FindChannel find_channel);

@@ -2,15 +2,14 @@
 
 #include <map>
 
-#include "common/users.h"
 #include "emul/transport/endpoints.h"
 #include "emul/xrc/domain_locator.h"
 #include "emul/xrc/target_table.h"
 
 namespace verbshim {
 
-// One ibv_open_xrcd(). librdmacm opens and closes these under its global mutex, so nothing here
-// takes the pool's lock.
+// One ibv_open_xrcd(). It owns this process's handles on the domain's receive queue pairs.
+// librdmacm opens and closes domains under its global mutex, so nothing here takes the pool's lock.
 class XrcDomain final : private Watcher, NonCopyable {
  public:
   XrcDomain(DeviceContext& ctx, int fd, int oflags);
@@ -19,11 +18,11 @@ class XrcDomain final : private Watcher, NonCopyable {
   ibv_xrcd* xrcd() { return &visible_.xrcd; }
   static XrcDomain& of(ibv_xrcd* xrcd) { return *reinterpret_cast<Visible*>(xrcd)->owner; }
   [[nodiscard]] DeviceContext& ctx() const { return ctx_; }
-  // Rung, and never read, after each change to a receive queue pair.
+  // It is written, and never read, after each change to a receive queue pair.
   [[nodiscard]] int changes_fd() const { return fds_[1].get(); }
-  Users users;
 
-  // Receive queue pairs, each known by the handle that gets its events. Zero creates one.
+  // A target is an IBV_QPT_XRC_RECV queue pair, as in the specification. It is known by the handle
+  // that gets its events. A `number` of zero creates one.
   uint32_t open_target(ibv_qp& handle, uint32_t number);
   void close_target(ibv_qp& handle);
   void modify_target(uint32_t number, const ibv_qp_attr& attr, int mask);

@@ -194,7 +194,8 @@ void DomainLocator::withdraw() {
   socket_ = {};
 }
 
-// A read-only file takes no exclusive lock, so each founder shows its intent and then looks.
+// A read-only file takes no exclusive lock, so each creator shows its intent and then looks for
+// others.
 bool DomainLocator::try_to_create() {
   lock(creation_byte_);
   const bool alone = !locked_in(creation_byte_, creation_byte_ + kMembers);

@@ -9,12 +9,13 @@
 
 namespace verbshim {
 
-// The descriptors that make up an XRC domain: its table, and a bell that members ring.
+// The descriptors that make up an XRC domain: its table, and an eventfd that announces changes.
 using DomainFds = std::array<Descriptor, 2>;
 
 // How the processes that open one file find its domain, with no daemon and nothing written.
 // Each member holds a read lock on one byte far past the file's end, whose offset names its socket,
-// and hands the domain to whoever shows a descriptor of the file. Locks and socket die with it.
+// and hands the domain to whoever shows a descriptor of the file. This owns the lock and the
+// socket. It needs no mutex: after enter(), only the background thread calls it.
 class DomainLocator : NonCopyable {
  public:
   // `fd` stays the caller's.
@@ -40,9 +41,8 @@ class DomainLocator : NonCopyable {
 
   Descriptor file_;
   struct stat identity_ {};
-  off_t
-      creation_byte_;  // Locked by whoever is about to found the domain; members' bytes follow it.
-  off_t own_ = 0;
+  off_t creation_byte_;  // Whoever is creating the domain locks it; members' bytes follow.
+  off_t own_ = 0;        // This member's byte.
   Descriptor socket_;
 };
 

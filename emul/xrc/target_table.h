@@ -31,8 +31,9 @@ struct TargetState {
 };
 
 // The receive queue pairs of one XRC domain, in memory that its processes share. A queue pair lives
-// while some process holds a lock on its byte of the memory's file. Any member can write anything
-// here, so what is read is never used as an index. The caller serialises calls.
+// while some process holds a lock on its byte of the memory's file. Any process can write anything
+// here, so what is read is never used as an index. Processes change a slot's state by
+// compare-and-swap. The XrcDomain's lock guards this process's fields.
 class TargetTable {
  public:
   struct Slot {

@@ -7,7 +7,6 @@ XrcSrq::XrcSrq(std::shared_ptr<Pool> pool, XrcDomain& domain, CompletionQueue& c
     : SharedQueue(domain.ctx(), init.pd, init.attr, init.srq_context),
       RxEndpoint(wire::Service::xrc, init.pd, SharedQueue::queue(), completions),
       domain_(domain),
-      domain_use_(domain.users),
       pool_(std::move(pool)),
       completions_(*pool_, completions, true),
       changes_fd_(fcntl(domain.changes_fd(), F_DUPFD_CLOEXEC, 0)),

@@ -6,7 +6,8 @@
 
 namespace verbshim {
 
-// An XRC SRQ: an emulated SRQ that senders reach through the pool, by its number.
+// An XRC SRQ: an emulated SRQ that senders reach through the pool, by its number. The pool's lock
+// guards its RxEndpoint, and the receive queue has its own.
 class XrcSrq final : public SharedQueue, private RxEndpoint, private Watcher {
  public:
   XrcSrq(std::shared_ptr<Pool> pool, XrcDomain& domain, CompletionQueue& completions,
@@ -27,7 +28,6 @@ class XrcSrq final : public SharedQueue, private RxEndpoint, private Watcher {
   void leave();
 
   XrcDomain& domain_;
-  Users::Use domain_use_;
   const std::shared_ptr<Pool> pool_;
   CqUse completions_;
   Descriptor changes_fd_;  // A copy, since the reactor takes each descriptor once.

@@ -14,8 +14,6 @@
 namespace verbshim::tools {
 namespace {
 
-using settings::CounterFile;
-
 static_assert(sizeof(CounterFile) == 540736 && CounterFile::kVersion == 1,
               "A new layout needs a new version.");
 
@@ -24,7 +22,7 @@ constexpr uint64_t kAbsent = UINT64_MAX;
 uint64_t shown(const std::string& device, Counter Counters::*member, int pid = getpid()) {
   for (const DeviceCounters& each : read_counters(pid).devices) {
     for (size_t i = 0; each.device == device && i < each.values.size(); ++i) {
-      if (settings::kCounterFields[i].member == member) return each.values[i];
+      if (kCounterFields[i].member == member) return each.values[i];
     }
   }
   return kAbsent;
@@ -38,29 +36,28 @@ bool holds_in_child(bool (*body)()) {
 }
 
 TEST(Counters, TotalsOutliveTheirEngineAndLevelsDoNot) {
-  CounterStore& store = published_counters();
-  const std::array engines{&store.acquire("a"), &store.acquire("a"), &store.acquire("b")};
-  for (const auto& field : settings::kCounterFields) {
+  const std::array engines{&acquire_counters("a"), &acquire_counters("a"), &acquire_counters("b")};
+  for (const auto& field : kCounterFields) {
     for (size_t i = 0; i < engines.size(); ++i) (engines[i]->*field.member).set(1 << i);
     EXPECT_EQ(shown("a", field.member), 3U);
   }
-  store.release(*engines[0]);
-  Counters& reused = store.acquire("b");
-  for (const auto& field : settings::kCounterFields) {
+  release_counters(*engines[0]);
+  Counters& reused = acquire_counters("b");
+  for (const auto& field : kCounterFields) {
     const bool is_level =
         field.member == &Counters::pinned_bytes || field.member == &Counters::connections;
     EXPECT_EQ(shown("a", field.member), is_level ? 2U : 3U) << field.name;
     EXPECT_EQ(shown("b", field.member), 4U) << field.name;
   }
-  for (Counters* engine : {engines[1], engines[2], &reused}) store.release(*engine);
+  for (Counters* engine : {engines[1], engines[2], &reused}) release_counters(*engine);
 }
 
 TEST(Counters, AReaderNeverSeesATotalFall) {
   const auto churn = [] {
     for (int i = 0; i < 500; ++i) {
-      Counters& counters = published_counters().acquire("churn");
+      Counters& counters = acquire_counters("churn");
       counters.messages_sent.add();
-      published_counters().release(counters);
+      release_counters(counters);
     }
   };
   churn();
@@ -78,37 +75,37 @@ TEST(Counters, AReaderNeverSeesATotalFall) {
 
 TEST(Counters, EnginesPastTheLimitWorkAndAreCountedAtRelease) {
   std::vector<Counters*> engines(CounterFile::kEngines + 2);
-  for (Counters*& engine : engines) (engine = &published_counters().acquire("many"))->resends.add();
+  for (Counters*& engine : engines) (engine = &acquire_counters("many"))->resends.add();
   EXPECT_EQ(read_counters(getpid()).unlisted, 2U);
-  for (Counters* engine : engines) published_counters().release(*engine);
+  for (Counters* engine : engines) release_counters(*engine);
   EXPECT_EQ(read_counters(getpid()).unlisted, 0U);
   EXPECT_EQ(shown("many", &Counters::resends), engines.size());
 }
 
 TEST(Counters, AForkedChildHasItsOwn) {
-  static Counters& inherited = published_counters().acquire("parent");
+  static Counters& inherited = acquire_counters("parent");
   inherited.connections.set(5);
   EXPECT_TRUE(holds_in_child([] {
     const bool started_empty = read_counters(getpid()).devices.empty();
-    published_counters().acquire("child").connections.set(7);
+    acquire_counters("child").connections.set(7);
     inherited.connections.add();
-    published_counters().release(inherited);
+    release_counters(inherited);
     return started_empty && shown("child", &Counters::connections) == 7 &&
            shown("parent", &Counters::connections) == kAbsent;
   }));
   EXPECT_EQ(shown("parent", &Counters::connections), 5U);
   EXPECT_EQ(shown("child", &Counters::connections), kAbsent);
-  published_counters().release(inherited);
+  release_counters(inherited);
 }
 
 TEST(Counters, WorkUnseenIfTheFileCannotBeMade) {
   EXPECT_TRUE(holds_in_child([] {
     const rlimit small{.rlim_cur = 4096, .rlim_max = 4096};
     setrlimit(RLIMIT_FSIZE, &small);
-    Counters& counters = published_counters().acquire("hidden");
+    Counters& counters = acquire_counters("hidden");
     counters.resends.add();
     const bool counted = counters.resends.get() == 1;
-    published_counters().release(counters);
+    release_counters(counters);
     return counted && read_counters(getpid()).devices.empty();
   }));
 }
@@ -116,7 +113,7 @@ TEST(Counters, WorkUnseenIfTheFileCannotBeMade) {
 TEST(Counters, TheFileDoesNotStandInForAClosedStream) {
   EXPECT_TRUE(holds_in_child([] {
     close(STDOUT_FILENO);
-    published_counters().acquire("quiet").resends.add();
+    acquire_counters("quiet").resends.add();
     return fcntl(STDOUT_FILENO, F_GETFD) < 0 && shown("quiet", &Counters::resends) == 1;
   }));
 }
@@ -124,7 +121,7 @@ TEST(Counters, TheFileDoesNotStandInForAClosedStream) {
 // Reads this process while it holds a file of the right name, filled with one byte after its
 // header.
 ProcessCounters read_forgery(size_t size, int seals, uint32_t version) {
-  const Descriptor file(memfd_create(settings::kCounterFileName, MFD_ALLOW_SEALING));
+  const Descriptor file(memfd_create(kCounterFileName, MFD_ALLOW_SEALING));
   const std::string filling(size, '\x41');
   EXPECT_EQ(write(file.get(), filling.data(), size), static_cast<ssize_t>(size));
   EXPECT_EQ(pwrite(file.get(), &CounterFile::kMagic, 8, offsetof(CounterFile, magic)), 8);

@@ -43,6 +43,8 @@ class Uverbs final : public File {
   int destroy_qp(const Command& command);
 
   // In uverbs_ioctl.cpp.
+  [[nodiscard]] ibv_gid_entry gid_entry(uint32_t index) const;
+  int query_gid_table(Call& call) const;
   int query_gid(Call& call) const;
   int create_cq(Call& call);
   int create_qp(Call& call);

@@ -70,18 +70,29 @@ int Uverbs::ioctl(ib_uverbs_ioctl_hdr& header) {
     return fd < 0 ? EMFILE : 0;
   }
   if (is(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY)) return query_gid(call);
+  if (is(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE)) return query_gid_table(call);
   if (is(UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE)) return create_cq(call);
   if (is(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE)) return create_qp(call);
   return EPROTONOSUPPORT;
 }
 
 // Entries 0 and 1 are alike, since the tests take Soft-RoCE's index for an IPv4 address.
+ibv_gid_entry Uverbs::gid_entry(uint32_t index) const {
+  return {host_.gid(), index, 1, profile().is_iwarp ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2, 0};
+}
+
+int Uverbs::query_gid_table(Call& call) const {
+  const std::array table{gid_entry(0), gid_entry(1)};
+  if (call.output(UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES).size() < sizeof table) return EINVAL;
+  call.put(UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES, table);
+  call.put(UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES, uint64_t{table.size()});
+  return 0;
+}
+
 int Uverbs::query_gid(Call& call) const {
   const auto index = static_cast<uint32_t>(call.number(UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX));
   if (call.number(UVERBS_ATTR_QUERY_GID_ENTRY_PORT) != 1 || index > 1) return EINVAL;
-  call.put(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY,
-           ibv_gid_entry{host_.gid(), index, 1,
-                         profile().is_iwarp ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2, 0});
+  call.put(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY, gid_entry(index));
   return 0;
 }
 

@@ -45,6 +45,7 @@ void reset(int devices, const Personality& personality) {
     each->node_type = is_iwarp() ? IBV_NODE_RNIC : IBV_NODE_CA;
     each->transport_type = is_iwarp() ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
     each->link_up = true;
+    each->holds_connects = false;
     each->next_qp_number = first_qp_number;
     each->usage.abandoned = 0;
   }
@@ -96,6 +97,17 @@ void fail_call(uint64_t nth) {
   const Lock lock;
   network().calls_until_failure = nth;
   if (nth != 0) network().failed_call = nullptr;
+}
+
+void fail_release(uint64_t nth) {
+  const Lock lock;
+  network().releases_until_failure = nth;
+  if (nth != 0) network().failed_call = nullptr;
+}
+
+void hold_connects(int device, bool on) {
+  const Lock lock;
+  host(device).holds_connects = on;
 }
 
 const char* failed_call() {

@@ -107,6 +107,7 @@ int destroy_cq(ibv_cq* public_cq) {
   std::unique_ptr<Object> owner;
   {
     const Lock lock(public_cq->context);
+    if (release_fails("destroy_cq")) return errno;
     if (!own<Cq>(public_cq).release()) return errno = EBUSY;
     owner = state_of(public_cq->context).objects.take(public_cq->handle);
   }

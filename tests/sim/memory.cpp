@@ -162,6 +162,7 @@ ibv_ah* create_ah(ibv_pd* pd, ibv_ah_attr* path) {
 template <class T, class Public>
 int destroy(Public* object) {
   const Lock lock(object->context);
+  if (release_fails(__PRETTY_FUNCTION__)) return errno;
   if (!own<T>(object).release()) return errno = EBUSY;
   state_of(object->context).objects.take(object->handle);
   return 0;

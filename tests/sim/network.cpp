@@ -129,12 +129,17 @@ ibv_gid gid_of(const Host& host, int index) {
   return gid;
 }
 
-bool fails(const char* call) {
-  Network& net = network();
-  if (net.calls_until_failure == 0 || --net.calls_until_failure != 0) return false;
-  net.failed_call = call;
-  errno = ENOMEM;
+static bool count_down(uint64_t& left, const char* call, int error) {
+  if (left == 0 || --left != 0) return false;
+  network().failed_call = call;
+  errno = error;
   return true;
+}
+
+bool fails(const char* call) { return count_down(network().calls_until_failure, call, ENOMEM); }
+
+bool release_fails(const char* call) {
+  return count_down(network().releases_until_failure, call, EIO);
 }
 
 uint64_t random_below(uint64_t bound) {

@@ -28,6 +28,7 @@ struct Host : ibv_device {
 
   int index = 0;
   bool link_up = true;
+  bool holds_connects = false;
   uint32_t next_qp_number = 0;
   uint8_t next_key_tag = 0;
   std::map<uint32_t, Qp*> qps;
@@ -44,6 +45,7 @@ struct Network {
   Faults faults;
   uint64_t random_state = 1;
   uint64_t calls_until_failure = 0;
+  uint64_t releases_until_failure = 0;
   const char* failed_call = nullptr;
   uint64_t locked_limit = UINT64_MAX;
   uint64_t locked = 0;
@@ -77,6 +79,8 @@ inline bool reachable(const Host& from, const Host& to) {
 
 // Counts a call for fail_call. Sets errno if this is the one.
 bool fails(const char* call);
+// The same for fail_release.
+bool release_fails(const char* call);
 uint64_t random_below(uint64_t bound);
 bool chance(double probability);
 Clock::duration random_delay();

@@ -207,6 +207,9 @@ int destroy_qp(ibv_qp* qp) {
   std::unique_ptr<Object> owner;
   {
     const Lock lock(qp->context);
+    if (release_fails("destroy_qp")) return errno;
+    const auto is_its = [&](const auto& member) { return member.second == &own<Qp>(qp); };
+    if (std::ranges::any_of(network().multicast, is_its)) return errno = EBUSY;
     own<Qp>(qp).release();
     owner = state_of(qp->context).objects.take(qp->handle);
   }

@@ -71,6 +71,7 @@ int query_gid(ibv_context* context, uint32_t port, uint32_t index, ibv_gid_entry
                        : link == Link::roce_v1 ? IBV_GID_TYPE_ROCE_V1
                                                : IBV_GID_TYPE_IB,
            .ndev_ifindex = 0};
+  if (!network().personality.has_ipv4) entry.gid = {.raw = {0x02, 0x00, 0x5e, 0x00, 0x53, 0x01}};
   return 0;
 }
 

@@ -222,6 +222,12 @@ SIM_EXPORT int rdma_resolve_route(rdma_cm_id* id, int /*timeout_ms*/) {
 }
 
 SIM_EXPORT int rdma_connect(rdma_cm_id* id, rdma_conn_param* conn_param) {
+  for (bool counted = false;; usleep(100)) {
+    const Lock lock;
+    const Host* peer = find_host(ipv4_part(rdma_get_peer_addr(id)));
+    if (peer == nullptr || !peer->holds_connects) break;
+    if (!std::exchange(counted, true)) ++network().totals.held_connects;
+  }
   const Lock lock;
   if (fails("rdma_connect")) return -1;
   if (const int number =

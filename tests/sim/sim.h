@@ -30,6 +30,7 @@ struct Personality {
   const char* name = "plain";
   Link link = Link::roce_v2;
   bool has_rc = true;
+  bool has_ipv4 = true;  // Otherwise its GIDs are a MAC address that no interface has.
   SrqClaim srq_claim = SrqClaim::none;
   uint32_t max_recv_sge = 8;
   uint32_t max_read_sge = 8;
@@ -113,8 +114,13 @@ int kill_connections(int count);
 // Makes the `nth` call from now fail, counting from 1; 0 cancels. All verbs and connection manager
 // calls count, except those that poll or release something.
 void fail_call(uint64_t nth);
-// The name of the call that has failed since fail_call, or null.
+// The same for verbs that destroy or deregister something. They fail with EIO, and do nothing.
+void fail_release(uint64_t nth);
+// The name of the call that has failed since either of those, or null.
 const char* failed_call();
+
+// While this is on, each rdma_connect to the device sleeps, as Soft-iWARP's does for a silent host.
+void hold_connects(int device, bool on);
 
 // Registrations past this many bytes, on all devices together, fail with ENOMEM.
 void set_locked_memory_limit(uint64_t bytes);
@@ -141,6 +147,7 @@ struct Totals {
   uint64_t rc_messages = 0;
   uint64_t ud_messages = 0;
   uint64_t rnr_waits = 0;
+  uint64_t held_connects = 0;
   uint64_t cq_overflows = 0;
   uint64_t async_event_op_calls = 0;
   int64_t most_rc_qps = 0;  // On one device at one time.

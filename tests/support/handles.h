@@ -4,6 +4,7 @@
 
 #include <cerrno>
 #include <memory>
+#include <type_traits>
 
 namespace verbshim::test {
 
@@ -11,7 +12,12 @@ template <auto Destroy>
 struct Destroyer {
   template <class T>
   void operator()(T* object) const {
-    Destroy(object);
+    if constexpr (std::is_void_v<decltype(Destroy(object))>) {
+      Destroy(object);
+    } else if (Destroy(object) == EIO) {
+      // The simulated device can be told to refuse once.
+      Destroy(object);
+    }
   }
 };
 

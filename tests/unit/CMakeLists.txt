@@ -4,11 +4,15 @@ add_compile_definitions(
   "PLUGIN_PATH=\"$<TARGET_FILE:verbshim>\"" "DEVICE_PATH=\"$<TARGET_FILE:verbshim_sim>\"")
 
 add_executable(unit_tests
-  cm_peer.cpp failure_test.cpp fixture.cpp hooking_test.cpp process_test.cpp rd_address_test.cpp
-  rd_economy_test.cpp rd_swarm_test.cpp rigs.cpp simulator_test.cpp srq_device_test.cpp
-  srq_model_test.cpp swarm.cpp wire_fuzz_test.cpp)
+  cm_peer.cpp failure_test.cpp fixture.cpp hooking_test.cpp manual_clock.cpp mock_link.cpp
+  process_test.cpp rd_address_test.cpp rd_swarm_test.cpp rigs.cpp simulator_test.cpp
+  srq_device_test.cpp srq_model_test.cpp swarm.cpp wire_fuzz_test.cpp
+  pool/acceptor_test.cpp pool/connection_cache_test.cpp pool/connector_test.cpp
+  pool/frame_writer_test.cpp pool/linger_test.cpp pool/mock_peer.cpp pool/rx_flow_table_test.cpp
+  pool/slot_arbiter_test.cpp pool/transport_test.cpp pool/tx_flow_table_test.cpp
+  pool/ud_fallback_test.cpp pool/watchdog_test.cpp)
 target_link_libraries(unit_tests PRIVATE
-  verbshim_sim verbshim_test_support GTest::gtest ${CMAKE_DL_LIBS})
+  verbshim_sim verbshim_loader verbshim_test_support GTest::gtest ${CMAKE_DL_LIBS})
 if(CMAKE_CROSSCOMPILING)
   target_compile_definitions(unit_tests PRIVATE UNDER_QEMU_USER)
 endif()
@@ -26,26 +30,24 @@ function(unit_test name filter)
   endif()
 endfunction()
 
-# On a slow machine the plugin's timers fire in the middle of these.
-set(timed RdSends.*:RdContexts.*)
-if(NOT VERBSHIM_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
-  unit_test(rd_economy ${timed})
-endif()
-
 unit_test(hooking Hooking.*)
 unit_test(simulator Simulator.*)
 unit_test(srq Srq*)
 foreach(engine Srq Rd Xrc)
   string(TOLOWER ${engine} name)
-  unit_test(failing_call.${name} FailingCall.In${engine}/*)
+  unit_test(failing_call.${name} FailingCall.*In${engine}/*)
 endforeach()
 unit_test(threads Threads.*)
 unit_test(process Process.*)
-unit_test(rd Rd*-${timed})
+unit_test(rd Rd*)
+unit_test(pool Pool*)
 unit_test(fuzz Fuzz*)
 
 # Parts of the plugin that need no device.
-add_executable(part_tests depth_policy_test.cpp)
+add_executable(part_tests
+  parts/connection_manager_test.cpp parts/connection_quota_test.cpp parts/depth_policy_test.cpp
+  parts/frame_channel_test.cpp parts/frame_ring_test.cpp parts/housekeeping_test.cpp
+  parts/listeners_test.cpp parts/rendezvous_test.cpp parts/tx_scheduler_test.cpp)
 target_link_libraries(part_tests PRIVATE verbshim_emul GTest::gtest_main)
 add_dependencies(unit_tests part_tests)
 add_test(NAME unit.parts COMMAND part_tests --gtest_brief=1)
@@ -72,7 +74,7 @@ if(NOT VERBSHIM_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   add_test(NAME unit.valgrind COMMAND
     ${valgrind} --leak-check=full --errors-for-leak-kinds=definite --show-leak-kinds=definite
     $<TARGET_FILE:unit_tests> --gtest_brief=1
-    --gtest_filter=-${timed}:Heap.*:Threads.*:Process.*:*4096:*InRd/erdma:*InXrc/erdma)
+    --gtest_filter=-Heap.*:Threads.*:Process.*:*4096:*InRd/erdma:*InXrc/erdma)
   # In a forked child, what the parent's other threads were holding looks leaked. ASan checks these
   # for leaks instead.
   add_test(NAME unit.valgrind.process COMMAND

@@ -14,21 +14,22 @@ constexpr uint32_t kLarge = 20'000;  // Too long for a frame.
 
 class FailingCall : public PersonalityTest {
  protected:
-  void sweep(void (*scenario)()) {
+  void sweep(void (*scenario)(), void (*inject)(uint64_t) = sim::fail_call) {
     const ScopedEnv quiet("VERBSHIM_LOG", "error");
     int call = 1;
     for (bool injected = true; injected && !HasFailure(); ++call) {
       sim::reset(2, GetParam());
-      sim::fail_call(call);
+      inject(call);
       const std::string log = log_of([&] { run(scenario); });
       injected = sim::failed_call() != nullptr;
       SCOPED_TRACE("call " + std::to_string(call) + ", " +
                    (injected ? sim::failed_call() : "which was never made") + "; log:\n" + log);
-      EXPECT_TRUE(injected || error_.empty()) << error_;
+      // A release that fails must not disturb the program at all.
+      EXPECT_TRUE((injected && inject == sim::fail_call) || error_.empty()) << error_;
       EXPECT_TRUE(acceptable_) << error_;
       expect_nothing_left();
     }
-    EXPECT_GT(call, 20);
+    EXPECT_GT(call, inject == sim::fail_call ? 20 : 10);
   }
 
  private:
@@ -94,6 +95,9 @@ void use_xrc() {
 TEST_P(FailingCall, InSrq) { sweep(use_srq); }
 TEST_P(FailingCall, InRd) { sweep(use_rd); }
 TEST_P(FailingCall, InXrc) { sweep(use_xrc); }
+TEST_P(FailingCall, ThatReleasesInSrq) { sweep(use_srq, sim::fail_release); }
+TEST_P(FailingCall, ThatReleasesInRd) { sweep(use_rd, sim::fail_release); }
+TEST_P(FailingCall, ThatReleasesInXrc) { sweep(use_xrc, sim::fail_release); }
 
 }  // namespace
 }  // namespace verbshim::test

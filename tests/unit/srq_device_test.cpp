@@ -38,6 +38,22 @@ TEST_P(SrqOnDevice, WakesASleepingProgram) {
   }
 }
 
+using SrqEvents = PluginTest;
+
+// Without an IPv4 address the CQ's notifier cannot connect to itself.
+TEST_F(SrqEvents, ReachAProgramOnIwarpWithoutIpv4) {
+  sim::reset(2, {.link = sim::Link::iwarp, .has_ipv4 = false});
+  SrqRig rig;
+  const Connection& connection = rig.connect();
+  for (int round = 0; round < 20; ++round) {
+    rig.post();
+    ASSERT_EQ(ibv_req_notify_cq(rig.to.cq.get(), 0), 0);
+    rig.send(connection);
+    EXPECT_EQ(next_cq_event(rig.to.channel.get()), rig.to.cq.get());
+    rig.receive();
+  }
+}
+
 TEST_P(SrqOnDevice, FailedMemberReportsLastWqeAndTakesNoBuffer) {
   // With nothing posted there is no receive to flush, and some devices refuse a late one.
   for (const int posted : {0, 8}) {

@@ -3,27 +3,12 @@
 #include <algorithm>
 #include <random>
 
-#include "emul/transport/wire.h"
 #include "tests/unit/fixture.h"
+#include "tests/unit/mock_link.h"
 #include "tests/unit/swarm.h"
 
 namespace verbshim::test {
 namespace {
-
-using Bytes = std::vector<uint8_t>;
-
-template <class Record>
-void append(Bytes& bytes, const Record& record) {
-  const auto* start = reinterpret_cast<const uint8_t*>(&record);
-  bytes.insert(bytes.end(), start, start + sizeof record);
-}
-
-template <class Record>
-Bytes encoded(const Record& record) {
-  Bytes bytes;
-  append(bytes, record);
-  return bytes;
-}
 
 // Records that are well formed and near enough to the truth to get past the first checks.
 class Fuzzer {
@@ -125,50 +110,6 @@ TEST(FuzzParser, YieldsExactlyItsInputOrRefusesIt) {
   }
   EXPECT_GT(refused, rounds / 10);
 }
-
-// One connection of the mock peer. It takes whatever the pool sends, and reads none of it.
-class MockLink {
- public:
-  static constexpr uint8_t kDepth = wire::kMaxDepth;
-
-  explicit MockLink(const Device& device)
-      : cq_(device.make_cq()),
-        memory_(device.pd(), 64 << 10),
-        qp_(make_qp(device.pd(), {.send_cq = cq_.get()})) {}
-
-  [[nodiscard]] ibv_qp* qp() const { return qp_.get(); }
-
-  void post_receives() {
-    for (int i = 0; i < kDepth; ++i) post_recv(qp(), kReceive, memory_.sge(kHalf, kHalf));
-  }
-
-  [[nodiscard]] Bytes header(uint8_t flags) const {
-    return encoded(wire::FrameHeader{posted_, 0, flags});
-  }
-
-  // False if the pool did not take it.
-  bool send(const Bytes& frame, Send how = {}) {
-    std::ranges::copy(frame, memory_.data());
-    how.sge = memory_.sge(0, frame.size());
-    post_send(qp(), how);
-    while (const auto wc = try_completion(cq_.get(), 20)) {
-      if (wc->status != IBV_WC_SUCCESS) return false;
-      if (wc->wr_id != kReceive) return true;
-      post_recv(qp(), kReceive, memory_.sge(kHalf, kHalf));
-      ++posted_;
-    }
-    return false;
-  }
-
- private:
-  static constexpr uint64_t kReceive = 1;
-  static constexpr size_t kHalf = 32 << 10;
-
-  Cq cq_;
-  Buffer memory_;
-  Qp qp_;
-  uint16_t posted_ = kDepth;
-};
 
 // A target endpoint that shares the pool of sim1 with honest traffic from sim0.
 class FuzzPool : public PluginTest {

@@ -2,20 +2,22 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
+#include <vector>
 
+#include <algorithm>
+#include <vector>
+#include "common/counter_file.h"
 #include "common/descriptor.h"
+#include "common/lock.h"
+
 #include "common/log.h"
-#include "common/settings/counter_file.h"
-#include "common/settings/plugin_settings.h"
 
 namespace verbshim {
 namespace {
-
-using settings::CounterFile;
 
 // Returns a descriptor, or -1 and errno.
 int create_memory_file() {
@@ -24,7 +26,7 @@ int create_memory_file() {
     errno = EFBIG;  // ftruncate would raise SIGXFSZ.
     return -1;
   }
-  const Descriptor file(memfd_create(settings::kCounterFileName, MFD_CLOEXEC | MFD_ALLOW_SEALING),
+  const Descriptor file(memfd_create(kCounterFileName, MFD_CLOEXEC | MFD_ALLOW_SEALING),
                         std::nothrow);
   if (!file || fchmod(file.get(), S_IRUSR) != 0 ||
       ftruncate(file.get(), sizeof(CounterFile)) != 0 ||
@@ -35,20 +37,20 @@ int create_memory_file() {
   return fcntl(file.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
 }
 
-// One process's counters. It is never destroyed: engines may still count while the process exits.
+// Owns the process's counter file, and the counters that have no room in it.
 class Publisher {
  public:
   Counters& acquire(const char* device) {
-    const std::lock_guard guard(lock_);
-    if (file_.load() == nullptr) open_file();
-    CounterFile* file = file_.load();
+    const Guard guard(lock_);
+    if (!std::exchange(tried_, true)) open_file();
+    CounterFile* file = file_;
     Lease lease{.device = file != nullptr ? device_index(*file, device) : CounterFile::kDevices};
-    const size_t place = lease.is_listable() ? free_place(*file) : CounterFile::kEngines;
-    if (place == CounterFile::kEngines) lease.unlisted = std::make_unique<Counters>();
-    Counters& counters = lease.unlisted ? *lease.unlisted : file->engines[place];
+    const size_t index = lease.is_listable() ? free_index(*file) : CounterFile::kEngines;
+    if (index == CounterFile::kEngines) lease.unlisted = std::make_unique<Counters>();
+    Counters& counters = lease.unlisted ? *lease.unlisted : file->engines[index];
     const Lease& kept = leases_.emplace(&counters, std::move(lease)).first->second;
     if (!kept.unlisted) {
-      file->owners[place] = static_cast<uint8_t>(kept.device + 1);
+      file->owners[index] = static_cast<uint8_t>(kept.device + 1);
     } else if (file != nullptr) {
       ++file->unlisted;
     }
@@ -56,30 +58,29 @@ class Publisher {
   }
 
   void release(Counters& counters) noexcept {
-    const std::lock_guard guard(lock_);
+    const Guard guard(lock_);
     const auto lease = leases_.find(&counters);
     if (lease == leases_.end()) return;  // Inherited from the parent process.
-    if (CounterFile* file = file_.load()) retire(*file, counters, lease->second);
+    if (file_ != nullptr) retire(*file_, counters, lease->second);
     leases_.erase(lease);
   }
 
-  // Runs in a forked child, where a thread that is gone may hold the lock. Inherited engines go on
-  // counting at the same addresses, but no longer in the parent's file.
-  void disown(Publisher* earlier) noexcept {
-    earlier_ = earlier;
-    CounterFile* file = file_.load();
-    if (file == nullptr) return;
-    static_cast<void>(mmap(file, sizeof(CounterFile), PROT_READ | PROT_WRITE,
+ private:
+  // Runs in a forked child. Inherited engines go on counting at the same addresses, but no longer
+  // in the parent's file.
+  static void disown() noexcept {
+    const Publisher* parents = with_file_.exchange(nullptr);
+    if (parents == nullptr) return;
+    static_cast<void>(mmap(parents->file_, sizeof(CounterFile), PROT_READ | PROT_WRITE,
                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0));
     // The program may have closed the descriptor and used its number again.
     struct stat now {};
-    if (fstat(descriptor_, &now) == 0 && now.st_dev == identity_.st_dev &&
-        now.st_ino == identity_.st_ino) {
-      close(descriptor_);
+    if (fstat(parents->descriptor_, &now) == 0 && now.st_dev == parents->identity_.st_dev &&
+        now.st_ino == parents->identity_.st_ino) {
+      close(parents->descriptor_);
     }
   }
 
- private:
   struct Lease {
     size_t device;
     std::unique_ptr<Counters> unlisted = nullptr;  // Set if the file has no place for them.
@@ -88,7 +89,7 @@ class Publisher {
   };
 
   void open_file() {
-    if (std::exchange(tried_, true)) return;
+    [[maybe_unused]] static const int installed = pthread_atfork(nullptr, nullptr, disown);
     const int saved_errno = errno;
     Descriptor descriptor(create_memory_file(), std::nothrow);
     void* memory = MAP_FAILED;
@@ -99,11 +100,11 @@ class Publisher {
     if (memory == MAP_FAILED) {
       log(LogLevel::info, "verbshim stats will not show this program: %m");
     } else {
-      auto* file = static_cast<CounterFile*>(memory);
-      file->version = CounterFile::kVersion;
-      file->magic = CounterFile::kMagic;
+      file_ = static_cast<CounterFile*>(memory);
+      file_->version = CounterFile::kVersion;
+      file_->magic = CounterFile::kMagic;
       descriptor_ = descriptor.release();
-      file_ = file;
+      with_file_ = this;
     }
     errno = saved_errno;
   }
@@ -119,13 +120,13 @@ class Publisher {
     return index;
   }
 
-  static size_t free_place(const CounterFile& file) {
+  static size_t free_index(const CounterFile& file) {
     return std::find(file.owners.begin(), file.owners.end(), 0) - file.owners.begin();
   }
 
   static void retire(CounterFile& file, Counters& counters, const Lease& lease) noexcept {
     ++file.generation;
-    for (const auto& field : settings::kCounterFields) {
+    for (const auto& field : kCounterFields) {
       Counter& counter = counters.*field.member;
       if (field.is_total && lease.is_listable()) {
         (file.devices[lease.device].retired.*field.member).add(counter.get());
@@ -140,49 +141,24 @@ class Publisher {
     ++file.generation;
   }
 
-  std::mutex lock_;  // Guards all below, and all of the file but live engines' counters.
+  static inline std::atomic<const Publisher*> with_file_ = nullptr;
+  Lock lock_;  // Guards all below, and all of the file but live engines' counters.
   bool tried_ = false;
-  std::atomic<CounterFile*> file_ = nullptr;  // Atomic for disown(), which takes no lock.
+  CounterFile* file_ = nullptr;
   int descriptor_ = -1;
   struct stat identity_ {};
   std::vector<std::string> devices_;
   std::map<const Counters*, Lease> leases_;
-  Publisher* earlier_ = nullptr;  // Keeps the ancestors' publishers reachable for leak checkers.
-};
-
-class Store final : public CounterStore {
- public:
-  Counters& acquire(const char* device) override {
-    Publisher* publisher = current_.load();
-    if (publisher == nullptr) {
-      pthread_once(&fork_handler_, [] { pthread_atfork(nullptr, nullptr, after_fork); });
-      auto fresh = std::make_unique<Publisher>();
-      if (current_.compare_exchange_strong(publisher, fresh.get())) publisher = fresh.release();
-    }
-    return publisher->acquire(device);
-  }
-
-  void release(Counters& counters) noexcept override {
-    if (Publisher* publisher = current_.load()) publisher->release(counters);
-  }
-
- private:
-  static void after_fork() noexcept {
-    if (Publisher* parents = current_.exchange(nullptr)) {
-      parents->disown(std::exchange(inherited_, parents));
-    }
-  }
-
-  static inline pthread_once_t fork_handler_ = PTHREAD_ONCE_INIT;
-  static inline std::atomic<Publisher*> current_ = nullptr;
-  static inline Publisher* inherited_ = nullptr;
 };
 
 }  // namespace
 
-CounterStore& published_counters() {
-  static constinit Store store;
-  return store;
+Counters& acquire_counters(const char* device) {
+  return process_instance<Publisher>().acquire(device);
+}
+
+void release_counters(Counters& counters) noexcept {
+  process_instance<Publisher>().release(counters);
 }
 
 }  // namespace verbshim

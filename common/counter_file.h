@@ -6,7 +6,7 @@
 #include "common/counters.h"
 
 // The anonymous memory file in which a process shows its counters to `verbshim stats`.
-namespace verbshim::settings {
+namespace verbshim {
 
 inline constexpr const char* kCounterFileName = "verbshim-counters";
 
@@ -43,15 +43,15 @@ struct CounterFile {
 
   std::atomic<uint64_t> magic;
   std::atomic<uint32_t> version;
-  // Odd while anything but a live engine's counters changes. A reader that sees it move reads
-  // again.
+  // The one process that writes makes this odd, under a lock of its own, while anything but a live
+  // engine's counters changes. A reader that sees it odd or changed tries again.
   std::atomic<uint32_t> generation;
   // Live engines that found no room here.
   std::atomic<uint32_t> unlisted;
-  // For each engine, one more than its device's index; zero if the place is free.
+  // For each engine, one more than its device's index; zero if the entry is free.
   std::array<std::atomic<uint8_t>, kEngines> owners;
   std::array<Device, kDevices> devices;
   std::array<Counters, kEngines> engines;
 };
 
-}  // namespace verbshim::settings
+}  // namespace verbshim

@@ -1,0 +1,37 @@
+#include <future>
+
+#include "tests/unit/pool/mock_peer.h"
+
+namespace verbshim::test {
+namespace {
+
+using PoolLinger = PoolTest;
+
+std::future<void> destroy_with_a_send_in_flight(MockPeer& peer) {
+  peer.post_send(0);
+  peer.next_request();
+  peer.accept();
+  peer.next<wire::Message>();
+  auto destroyed = std::async(std::launch::async, [&peer] { peer.program.qp.reset(); });
+  EXPECT_EQ(destroyed.wait_for(100ms), std::future_status::timeout);
+  return destroyed;
+}
+
+TEST_F(PoolLinger, DestroyWaitsForTheAck) {
+  const ScopedEnv linger("VERBSHIM_RD_LINGER", "1s");
+  MockPeer peer;
+  const auto destroyed = destroy_with_a_send_in_flight(peer);
+  peer.acknowledge(1);
+  EXPECT_EQ(destroyed.wait_for(20s), std::future_status::ready);
+}
+
+TEST_F(PoolLinger, DestroyWaitsNoLongerThanTheSetting) {
+  const ScopedEnv linger("VERBSHIM_RD_LINGER", "1s");
+  MockPeer peer;
+  const auto destroyed = destroy_with_a_send_in_flight(peer);
+  peer.clock.advance(1s);
+  EXPECT_EQ(destroyed.wait_for(20s), std::future_status::ready);
+}
+
+}  // namespace
+}  // namespace verbshim::test
