@@ -93,12 +93,18 @@ reset_stream() {
 }
 
 # The most RC queue pairs that the kernel holds for one process, and their total. The processes
-# are stopped meanwhile, because the kernel's list is not a snapshot. Its "pid" is the thread that
-# made the queue pair, which is the plugin's one background thread.
+# are stopped meanwhile, because the kernel's list is not a snapshot. Its "pid" is only the thread
+# that made an object, so a process is known by its context.
 count_connections() {
   kill -STOP "${ranks[@]}"
-  rdma resource show qp type RC | awk '
-    { for (i = 1; i < NF; i++) if ($i == "pid") { total++; if (++held[$(i + 1)] > most) most++ } }
+  { rdma resource show pd && rdma resource show qp type RC; } | awk '
+    { delete field; for (i = 1; i < NF; i++) field[$i] = $(i + 1) }
+    "ctxn" in field { context[field["dev"], field["pdn"]] = field["ctxn"] }
+    "lqpn" in field {
+      sub("/.*", "", field["link"])
+      total++
+      if (++held[field["link"], context[field["link"], field["pdn"]]] > most) most++
+    }
     END { print most + 0, total + 0 }'
   kill -CONT "${ranks[@]}"
 }
