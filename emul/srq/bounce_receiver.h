@@ -83,6 +83,7 @@ class BounceReceiver final : public Engine, private QpErrorMonitor::Listener {
   [[nodiscard]] bool solicited_is_hidden() const override { return true; }
   Owned<ibv_qp> spend_arming(ibv_cq* internal) override;
   void drain_completions() override { drain(); }
+  void refill(Member& member) override { refiller_.refill(member); }
   void member_failed(Member& member) override;
   void check_scheduled() override { wake_background(); }
   [[nodiscard]] Time background_due() const;

@@ -93,7 +93,8 @@ void QpErrorMonitor::examine(ControlSection& section, Member& member) {
   if (member.state != Member::State::receiving || was_rejecting != member.failure.has_value()) {
     return;
   }
-  // A member that takes no receive would be deaf for good, and is better failed in the open.
+  // A member that twice takes no receive would be deaf for good, and is better failed in the open.
+  if (member.refused) listener_.refill(member);
   const bool deaf = std::exchange(member.refused, false) && member.posted == 0;
   if (member.failure || deaf) move_to_error(section, member);
   if (was_rejecting || deaf || member.flushing) return fail(member);

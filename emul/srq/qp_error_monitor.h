@@ -13,6 +13,7 @@ class QpErrorMonitor {
    public:
     // Handles every completion that the device has made.
     virtual void drain_completions() = 0;
+    virtual void refill(Member& member) = 0;
     virtual void member_failed(Member& member) = 0;
     // due() has become earlier.
     virtual void check_scheduled() = 0;

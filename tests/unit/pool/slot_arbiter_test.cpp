@@ -15,7 +15,7 @@ TEST_F(PoolSlots, NewcomerToAFullPoolEvictsOneConnectionOfAnotherContext) {
   const int64_t beside_the_pool = sim::usage(0).rc_qps;
   for (const Datagrams& context : contexts) {
     // The thread takes over from a program that has not polled for two ticks.
-    for (int ticks = 0; ticks < 3; ++ticks) clock.advance(1s);
+    for (int ticks = 0; ticks < 3; ++ticks) clock.advance(100ms);
     ASSERT_EQ(context.send_to(hub, route_to(hub.node.device.gid())), IBV_WC_SUCCESS);
   }
   clock.settle();
