@@ -20,8 +20,10 @@ gap_tests() {
 }
 
 # The same expectations must hold for Soft-RoCE's own verbs, or they prove nothing about hardware.
+# Its provider lets go of the CQ's lock at the ibv_next_poll that finds nothing, so threads lose
+# completions there.
 natively() {
-  TEST_NATIVE_VERBS=1 gap_tests '*'
+  TEST_NATIVE_VERBS=1 gap_tests '*-GapCqEx.ThreadsThatShare*'
   refute_log tests emulating
 }
 
@@ -61,8 +63,7 @@ python_tests_pass() {
     expect_log emulated "emulating $verb"
   done
   # ibv_post_send has no atomic write to build on.
-  sed -i /test_qp_ex_rc_atomic_write/d "$LOGS"/{native,emulated}
-  expect_nothing_worse native emulated
+  expect_nothing_worse native emulated tests.test_qpex.QpExTestCase.test_qp_ex_rc_atomic_write
   grep -q 'test_resize_cq passed' "$LOGS/emulated"
 }
 

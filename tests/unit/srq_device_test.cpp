@@ -143,7 +143,10 @@ TEST_F(SrqDepth, GoesToAHotSenderThatStartedWithOneBuffer) {
   for (int i = 0; i < 64; ++i) rig.connect();
   const auto burst_waits = [&] {
     const uint64_t before = sim::totals().rnr_waits;
+    // The whole burst arrives before the background thread can act on its first message.
+    sim::set_link(0, false);
     for (int i = 0; i < 8; ++i) rig.send(rig.connections.back());
+    sim::set_link(0, true);
     for (int i = 0; i < 8; ++i) rig.receive();
     rig.post(8);
     return sim::totals().rnr_waits != before;

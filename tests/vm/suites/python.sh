@@ -21,14 +21,16 @@ python_suite() {
   note "$1: $(awk '{count[$2]++} END {for (outcome in count) printf "%d %s  ", count[outcome], outcome}' "$LOGS/$1")"
 }
 
-# expect_nothing_worse BEFORE AFTER: test_resize_cq is a race that Soft-RoCE usually loses, with or
-# without the plugin.
+# expect_nothing_worse BEFORE AFTER [TEST...]: no test fails, and none that passed is skipped, but
+# for the expected failures that are named.
 expect_nothing_worse() {
   grep -q ' passed$' "$LOGS/$1"
   expect_equal "the list of tests" "$(cut -d' ' -f1 "$LOGS/$2")" "$(cut -d' ' -f1 "$LOGS/$1")"
-  awk 'BEGIN {rank["failed"] = 0; rank["skipped"] = 1; rank["passed"] = 2}
-       NR == FNR {before[$1] = $2; next}
-       rank[$2] < rank[before[$1]] && $1 !~ /\.test_resize_cq$/ {print before[$1] " before: " $0}' \
+  local name
+  for name in "${@:3}"; do grep -q "^$name " "$LOGS/$2" || fail "there is no test $name"; done
+  awk -v expected=" ${*:3} " 'NR == FNR {before[$1] = $2; next}
+       index(expected, " " $1 " ") {next}
+       $2 == "failed" || ($2 == "skipped" && before[$1] == "passed") {print before[$1] " before: " $0}' \
     "$LOGS/$1" "$LOGS/$2" >"$LOGS/worse.log"
   refute_log worse .
 }

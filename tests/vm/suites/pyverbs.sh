@@ -6,7 +6,8 @@ source "$SOURCE/tests/vm/suites/python.sh"
 nothing_gets_worse() {
   python_suite stock '*' no_srq without_plugin
   python_suite plugin '*' no_srq
-  expect_nothing_worse stock plugin
+  # This one is a race that Soft-RoCE often loses, with or without the plugin.
+  expect_nothing_worse stock plugin tests.test_cq.CQTest.test_resize_cq
   expect_xrc_passed plugin
 }
 
