@@ -11,6 +11,7 @@ namespace verbshim {
 
 enum class Emulation { automatic, always, off };
 enum class RdMode { off, prefer, require };
+enum class RdCompletions { ordered, per_peer };
 enum class SrqDepth { adaptive, full };
 
 struct PortRange {
@@ -48,6 +49,7 @@ struct Options {
   std::chrono::milliseconds pool_idle{30'000};
   std::chrono::milliseconds rd_timeout{30'000};
   std::chrono::milliseconds rd_linger{5'000};
+  RdCompletions rd_completions = RdCompletions::ordered;
 
   // Whether some verb, RD aside, has this setting.
   [[nodiscard]] bool any_is(Emulation setting) const {

@@ -39,6 +39,7 @@ add_library(verbshim_emul STATIC
   srq/write_marks.cpp
   transport/frame_channel.cpp
   transport/frame_ring.cpp
+  transport/frame_slab.cpp
   transport/frame_writer.cpp
   transport/grh.cpp
   transport/rendezvous.cpp
@@ -51,6 +52,8 @@ add_library(verbshim_emul STATIC
   pool/acceptor.cpp
   pool/connection_cache.cpp
   pool/connector.cpp
+  pool/frame_balancer.cpp
+  pool/frame_supply.cpp
   pool/linger.cpp
   pool/pool.cpp
   pool/slot_arbiter.cpp

@@ -73,6 +73,7 @@ constexpr Codec kCompound{.parse =
 
 constexpr std::array<std::string_view, 3> kEmulations{"auto", "always", "off"};
 constexpr std::array<std::string_view, 3> kRdModes{"off", "prefer", "require"};
+constexpr std::array<std::string_view, 2> kOrders{"ordered", "per_peer"};
 constexpr std::array<std::string_view, 2> kDepths{"adaptive", "full"};
 constexpr std::array<std::string_view, 4> kLevels{"error", "warn", "info", "debug"};
 constexpr std::string_view kPorts = "FIRST-LAST, two ports from 1 to 65535";
@@ -149,6 +150,10 @@ constexpr auto kCatalog = std::to_array<Setting>({
      "How long destroying a queue pair, or exiting, waits for the messages and acknowledgements "
      "that are still owed.",
      kNumber<&Values::rd_linger, kMilliseconds, 0, 10 * kMinute>},
+    {"rd_completions",
+     "With ordered, a queue pair's sends complete in posting order. With per_peer that holds only "
+     "among the sends to one peer, so a peer that takes nothing holds up no other.",
+     kChoice<&Values::rd_completions, kOrders>},
 });
 
 }  // namespace

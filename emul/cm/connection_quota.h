@@ -6,8 +6,9 @@
 #include <map>
 #include <string>
 #include <vector>
-#include "common/lock.h"
 
+#include "common/clock.h"
+#include "common/lock.h"
 #include "common/scope.h"
 
 namespace verbshim {
@@ -25,6 +26,7 @@ class ConnectionQuota : NonCopyable {
   ~ConnectionQuota() {
     const Guard guard(process_lock());
     std::erase(total_.shares, this);
+    if (total_.shares.empty()) total_.ceiling = 0;
   }
 
   // Takes a slot, unless the process has `limit` already.
@@ -39,6 +41,23 @@ class ConnectionQuota : NonCopyable {
   void give_back() {
     --slots_;
     --total_.slots;
+  }
+  // `pool_size`, or less if the device has lately refused a connection. That limit creeps up again,
+  // since others may have freed what they held.
+  [[nodiscard]] uint32_t limit(uint32_t pool_size, Time now) const {
+    const uint32_t ceiling = total_.ceiling;
+    if (ceiling == 0) return pool_size;
+    const int64_t raised = std::max<int64_t>((now - total_.refused_at.load()) / kRaiseInterval, 0);
+    return static_cast<uint32_t>(std::min<int64_t>(pool_size, ceiling + raised));
+  }
+  [[nodiscard]] uint32_t slots_in_use() const { return total_.slots; }
+  // Counts the process's connections that have a queue pair.
+  void count_qp(int change) { total_.qps += change; }
+  [[nodiscard]] uint32_t qps() const { return total_.qps; }
+  // The device has no room for another. Returns whether this is the first time.
+  bool note_refusal(Time now) {
+    total_.refused_at = now;
+    return total_.ceiling.exchange(std::max(qps(), 1U)) == 0;
   }
   // Each pool that is asked gives up one slot, so only `wanted` are. A new `turn` asks others.
   void ask_others(uint32_t wanted, uint64_t turn) {
@@ -61,8 +80,13 @@ class ConnectionQuota : NonCopyable {
   }
 
  private:
+  static constexpr auto kRaiseInterval = 500ms;
+
   struct Total {
     std::atomic<uint32_t> slots{0};
+    std::atomic<uint32_t> qps{0};
+    std::atomic<uint32_t> ceiling{0};  // Zero until a refusal.
+    std::atomic<Time> refused_at{};
     std::vector<ConnectionQuota*> shares;
   };
 

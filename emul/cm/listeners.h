@@ -29,6 +29,15 @@ class Listeners {
     const Guard guard(lock_);
     return ports_.empty() ? 0 : ports_.begin()->first;
   }
+  bool holds(uint16_t port) {
+    const Guard guard(lock_);
+    return ports_.contains(port);
+  }
+  // Whether the pool has as many ports as it should take while it can help it.
+  bool has_its_share(const PortRange& range) {
+    const Guard guard(lock_);
+    return ports_.size() >= std::max(port_count(range) / kShares, 1U);
+  }
   // Counts a user of the port. Returns false if someone else has it.
   bool take(uint16_t port) {
     const Guard guard(lock_);
@@ -55,6 +64,8 @@ class Listeners {
   }
 
  private:
+  static constexpr uint32_t kShares = 64;
+
   struct Port {
     CmId id;
     unsigned users = 0;

@@ -80,6 +80,9 @@ bool AsyncEvents::swallow(const ib_uverbs_async_event_desc& event) {
   } else if (event.event_type == IBV_EVENT_CQ_ERR) {
     parsed.element.cq = reinterpret_cast<ibv_cq*>(event.element);
     if (parsed.element.cq->cq_context != Device::hidden_mark()) return false;
+  } else if (event.event_type == IBV_EVENT_SRQ_ERR) {
+    parsed.element.srq = reinterpret_cast<ibv_srq*>(event.element);
+    if (parsed.element.srq->srq_context != Device::hidden_mark()) return false;
   } else {
     return false;
   }

@@ -58,15 +58,7 @@ bool is_accepted(Step step) try {
 
 bool try_srq(const Device& device) {
   const Owned<ibv_pd> pd = device.alloc_pd();
-  ibv_srq_init_attr attr{.srq_context = Device::hidden_mark(), .attr = {1, 1, 0}};
-  return is_accepted([&] {
-    const Owned<ibv_srq> srq(check(device.ops.create_srq(pd.get(), &attr)),
-                             {device.ops.destroy_srq});
-    srq->context = device.context();
-    srq->events_completed = 0;
-    pthread_mutex_init(&srq->mutex, nullptr);
-    pthread_cond_init(&srq->cond, nullptr);
-  });
+  return is_accepted([&] { device.create_hidden_srq(pd.get(), 1).reset(); });
 }
 
 bool try_qp_ex(const Device& device) {

@@ -36,18 +36,21 @@ bool Device::making_hidden_object() { return MakingHidden::is_active(); }
 
 void Device::query() { check(ops.query_device_ex(context_, nullptr, &limits_, sizeof(limits()))); }
 
-void Device::fail_to_make(const char* what) const {
+void Device::fail_to_make(const char* what, bool is_memory) const {
   const int error = errno;
   if (Probing::is_active()) fail(error);
-  if (error == ENOMEM || error == EPERM || error == EAGAIN) {
-    const uint64_t limit = lockable_bytes();
+  const uint64_t limit = lockable_bytes();
+  if (error != ENOMEM && error != EPERM && error != EAGAIN) {
+    log(LogLevel::info, "%s: cannot make %s: %s", name(), what, strerror(error));
+  } else if (is_memory) {
     log(LogLevel::error,
         "%s: no locked memory for %s; raise RLIMIT_MEMLOCK (ulimit -l, or LimitMEMLOCK= under "
         "systemd), now %s",
         name(), what,
         limit != UINT64_MAX ? (std::to_string(limit >> 10) + " KiB").c_str() : "unlimited");
   } else {
-    log(LogLevel::info, "%s: cannot make %s: %s", name(), what, strerror(error));
+    log(LogLevel::error, "%s: cannot make %s: the device has no more%s", name(), what,
+        limit != UINT64_MAX ? ", or it needs locked memory past RLIMIT_MEMLOCK" : "");
   }
   fail(error);
 }
@@ -103,7 +106,7 @@ Owned<ibv_mr> Device::register_memory(ibv_pd* pd, void* address, size_t length) 
   Owned<ibv_mr> mr(
       ops.reg_mr(pd, address, length, reinterpret_cast<uintptr_t>(address), IBV_ACCESS_LOCAL_WRITE),
       {ops.dereg_mr});
-  if (!mr) fail_to_make("the plugin's buffers");
+  if (!mr) fail_to_make("the plugin's buffers", true);
   mr->context = context_;
   mr->pd = pd;
   mr->addr = address;
@@ -112,19 +115,33 @@ Owned<ibv_mr> Device::register_memory(ibv_pd* pd, void* address, size_t length) 
 }
 
 Owned<ibv_qp> Device::create_hidden_qp(ibv_pd* pd, ibv_cq* send_cq, ibv_cq* recv_cq,
-                                       ibv_qp_cap& cap) const {
+                                       ibv_qp_cap& cap, ibv_srq* srq) const {
   const MakingHidden hidden;
   const CreatingQp creating;
   ibv_qp_init_attr attr{};
   attr.qp_context = hidden_mark();
   attr.send_cq = send_cq;
   attr.recv_cq = recv_cq;
+  attr.srq = srq;
   attr.cap = cap;
   attr.qp_type = IBV_QPT_RC;
   Owned<ibv_qp> qp(ops.create_qp(pd, &attr), {ops.destroy_qp});
   if (!qp) fail_to_make("a queue pair");
   cap = attr.cap;
   return qp;
+}
+
+Owned<ibv_srq> Device::create_hidden_srq(ibv_pd* pd, uint32_t entries) const {
+  const MakingHidden hidden;
+  ibv_srq_init_attr attr{.srq_context = hidden_mark(), .attr = {entries, 1, 0}};
+  Owned<ibv_srq> srq(check(ops.create_srq(pd, &attr)), {ops.destroy_srq});
+  srq->context = context_;
+  srq->srq_context = hidden_mark();
+  srq->pd = pd;
+  srq->events_completed = 0;
+  pthread_mutex_init(&srq->mutex, nullptr);
+  pthread_cond_init(&srq->cond, nullptr);
+  return srq;
 }
 
 Owned<ibv_qp> Device::create_qp(ibv_qp_init_attr_ex& attr) const {

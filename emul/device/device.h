@@ -66,7 +66,8 @@ class Device {
 
   // A queue pair of the plugin's own, whose events the program never sees.
   [[nodiscard]] Owned<ibv_qp> create_hidden_qp(ibv_pd* pd, ibv_cq* send_cq, ibv_cq* recv_cq,
-                                               ibv_qp_cap& cap) const;
+                                               ibv_qp_cap& cap, ibv_srq* srq = nullptr) const;
+  [[nodiscard]] Owned<ibv_srq> create_hidden_srq(ibv_pd* pd, uint32_t entries) const;
   // The real queue pair under a proxy.
   [[nodiscard]] Owned<ibv_qp> create_qp(ibv_qp_init_attr_ex& attr) const;
   // These return an errno.
@@ -83,11 +84,11 @@ class Device {
   // Marks this thread as being inside the vendor's create_qp. ionic's calls the context's
   // create_qp_ex, and the hook must pass that call on as it is.
   struct CreatingQp : ThreadScope<CreatingQp> {};
-  // Marks this thread as only trying a verb, so that a failure is not worth a message.
+  // Marks this thread as only trying a verb, or as reporting a failure itself.
   struct Probing : ThreadScope<Probing> {};
 
  private:
-  [[noreturn]] void fail_to_make(const char* what) const;
+  [[noreturn]] void fail_to_make(const char* what, bool is_memory = false) const;
   void initialise(ibv_cq& cq, ibv_comp_channel* channel, void* cq_context) const;
 
   ibv_context* context_;

@@ -68,7 +68,7 @@ wire::Answer Acceptor::answer_for(Connection& request) {
                               hello.source_incarnation, hello.pool);
   }
   wire::Answer answer{.version = request.version,
-                      .depth = cache_.depth,
+                      .depth = wire::kMinDepth,
                       .pool = cache_.pool_id,
                       .incarnation = target->incarnation,
                       .features = uint64_t{hello.features} & wire::kFeatures};
@@ -126,12 +126,16 @@ void Acceptor::accept(Connection& request, Time now) {
   transport_.housekeeping.schedule(request.deadline);
   cache_.post(request.key, [this, answer](Connection& made) {
     const RxEndpoint* target = made.target;
+    // This is the answer if the device has no room for the connection.
+    made.rejection.emplace(answer).status = wire::Status::busy;
     cache_.create_qp(made, target != nullptr ? target->pd : nullptr,
                      target != nullptr
                          ? std::clamp<uint32_t>(ctx_.device.limits().max_sge, 1, target->max_sge)
                          : 1);
+    made.rejection.reset();
     cache_.move_to_rts(made, made.hello.depth, made.peer_reads, made.peer_reads);
     made.enter(Connection::State::accepted);
+    made.since = Clock::now();
     const CmParameters offer{made.ring.qp()->qp_num, made.peer_reads, made.peer_reads,
                              wire::bytes_of(answer)};
     cache_.sleep_in(made, [&] { made.id.accept(offer); });

@@ -15,16 +15,24 @@ struct Connection : FrameChannel {
   wire::Hello hello;                      // What was asked, by either end.
   std::optional<wire::Answer> rejection;  // Of a peer's request; it is sent at the destruction.
   const TxEndpoint* owner = nullptr;      // At the active end of a direct one, whose PD it is in.
+  uint32_t qp_num = 0;                    // Zero until it has a queue pair.
+  ibv_pd* pd = nullptr;                   // Of its queue pair and frames.
   std::optional<size_t> cq;               // The internal CQ in which it has claimed entries.
   uint8_t peer_reads = 0;                 // The RDMA reads that a requester wants in flight.
   bool has_slot = false;                  // It counts against pool_size.
+  bool has_opened = false;
   bool is_being_destroyed = false;
+  // The FrameBalancer writes these two.
+  bool is_changing_depth = false;
+  std::optional<uint16_t> waited_at_frame;  // Its count of frames, if it was waiting for the slab.
 
   Time since{};            // When it entered its state; while held, when the peer began to wait.
   Time deadline = kNever;  // For its slot, the peer's answer, or the peer's first frame.
+  Time linger_until = kNever;  // Set by a Linger that has waited for its confirmation.
   // The Watchdog writes these.
   Time last_heard{};
   Time last_carried{};
+  bool has_carried = false;  // Data, ever.
   Time last_ping{};
   Time flush_deadline = kNever;  // For the device's last completions, once it is broken.
 

@@ -14,32 +14,31 @@ constexpr auto kRetryAfterFault = 100ms;
 constexpr int kCqEntries = 16384;
 constexpr int kMaxReads = 16;
 
-// Frames are pinned, and a full pool must leave the program half of what it may lock.
-uint8_t frames_per_connection(const Options& options) {
-  const uint64_t affordable =
-      lockable_bytes() / 2 / options.pool_size / (uint64_t{2} * wire::kFrameBytes);
-  return static_cast<uint8_t>(
-      std::bit_floor(std::clamp<uint64_t>(affordable, wire::kMinDepth, wire::kMaxDepth)));
-}
+constexpr uint8_t kRnrTimer = 12;  // 0.64 ms, for an SRQ that has fewer frames than credits.
 
-// What its queue pair needs beside the frames.
-ibv_qp_cap extra_capacity(const Connection& connection, uint32_t max_sge) {
-  if (!connection.direct) return {0, 0, 1, 1, 0};
-  return connection.active ? ibv_qp_cap{FrameRing::kMaxRequests, 0, max_sge, 1, 0}
-                           : ibv_qp_cap{0, wire::kMaxRts, 1, max_sge, 0};
+ibv_qp_cap capacity_of(const Connection& connection, uint32_t max_sge) {
+  ibv_qp_cap cap{FrameRing::kSlots, wire::kMaxDepth, 1, 1, 0};
+  if (connection.direct && connection.active) {
+    cap.max_send_wr += FrameRing::kMaxRequests;
+    cap.max_send_sge = max_sge;
+  } else if (connection.direct) {
+    cap.max_recv_wr += wire::kMaxRts;
+    cap.max_recv_sge = max_sge;
+  }
+  return cap;
 }
 
 int cq_entries(const Connection& connection) {
-  const ibv_qp_cap extra = extra_capacity(connection, 1);
-  return static_cast<int>(2 * connection.ring.depth + extra.max_send_wr + extra.max_recv_wr);
+  const ibv_qp_cap cap = capacity_of(connection, 1);
+  return static_cast<int>(cap.max_send_wr + cap.max_recv_wr);
 }
 
 }  // namespace
 
 ConnectionCache::ConnectionCache(Engine& engine, Transport& transport)
-    : depth(frames_per_connection(engine.ctx().options)),
-      manager(engine.polling().lock),
+    : manager(engine.polling().lock),
       quota(engine.ctx().device.name(), pool_id, [&engine] { engine.wake_background(); }),
+      frames(engine, manager),
       engine_(engine),
       device_(engine.ctx().device),
       transport_(transport) {}
@@ -74,8 +73,7 @@ uint8_t ConnectionCache::max_reads() const {
 Connection& ConnectionCache::add() {
   auto gap = std::find(connections_.begin(), connections_.end(), nullptr);
   if (gap == connections_.end()) gap = connections_.emplace(gap);
-  *gap = std::make_unique<Connection>(device_, transport_.housekeeping, gap - connections_.begin(),
-                                      depth);
+  *gap = std::make_unique<Connection>(device_, transport_.housekeeping, gap - connections_.begin());
   made_ = std::max(made_ + 1, 1U);
   (*gap)->key = uint64_t{made_} << 32 | (*gap)->ring.index;
   return **gap;
@@ -106,32 +104,73 @@ void ConnectionCache::sleep_in(Connection& connection, const std::function<void(
   if (connection.is_broken()) fail(ECANCELED);
 }
 
-// Each connection gets a new queue pair, since the kernel rejects a number that it has just seen.
-void ConnectionCache::create_qp(Connection& connection, ibv_pd* direct_pd, uint32_t max_sge) {
+size_t ConnectionCache::claim_cq(int entries) {
   std::vector<Engine::InternalCq>& cqs = engine_.internal_cqs();
-  size_t index = engine_.find_room(cq_entries(connection));
+  size_t index = engine_.find_room(entries);
   if (index == cqs.size()) {
     const int size = std::min(kCqEntries, device_.limits().max_cqe);
     engine_.add_internal_cq(manager.unlocked([&] { return engine_.create_internal_cq(size); }),
-                            size);
+                            size - std::min<int>(FrameSrq::kMaxFrames, size / 2));
     index = cqs.size() - 1;
   }
-  connection.cq = index;
-  cqs[index].room -= cq_entries(connection);
+  cqs[index].room -= entries;
+  return index;
+}
+
+// Each connection gets a new queue pair, since the kernel rejects a number that it has just seen.
+Owned<ibv_qp> ConnectionCache::make_qp(Connection& connection, ibv_pd* domain,
+                                       uint32_t max_sge) try {
+  const Device::Probing quietly;
+  connection.cq = claim_cq(cq_entries(connection));
+  frames.attach(connection, domain);
+  ibv_qp_cap cap = capacity_of(connection, max_sge);
+  const FrameSrq* srq = connection.ring.srq();
+  if (srq != nullptr) cap.max_recv_wr = cap.max_recv_sge = 0;
+  return manager.unlocked([&, cq = engine_.internal_cqs()[*connection.cq].cq.get()] {
+    return device_.create_hidden_qp(domain, cq, cq, cap, srq != nullptr ? srq->get() : nullptr);
+  });
+} catch (const std::system_error& error) {
+  note_refusal(connection, error);
+  throw;
+}
+
+// While the process has some connections, flows can take turns at those.
+void ConnectionCache::note_refusal(Connection& connection, const std::system_error& error) {
+  const bool lacks_memory = connection.cq && connection.ring.slab() == nullptr;
+  log(quota.note_refusal(Clock::now()) ? LogLevel::warn : LogLevel::debug,
+      "%s: the pool goes on with %u connections, since %s: %s", device_.name(), quota.qps(),
+      lacks_memory ? "it cannot lock more memory; raise RLIMIT_MEMLOCK (ulimit -l)"
+                   : "the device gives no more queues",
+      error.what());
+  if (quota.qps() == 0) {
+    connection.rejection.reset();
+  } else if (connection.initiator != nullptr) {
+    connection.initiator->deadline = kNever;
+  }
+}
+
+void ConnectionCache::create_qp(Connection& connection, ibv_pd* direct_pd, uint32_t max_sge) {
   if (connection.direct) {
     connection.active ? connection.rendezvous_tx.enable()
                       : connection.rendezvous_rx.enable(max_sge);
   }
-  const bool started = connection.ring.start(manager.unlocked([&, cq = cqs[index].cq.get()] {
-    FrameRing::Resources made = connection.ring.create(connection.direct ? direct_pd : pd.get(), cq,
-                                                       extra_capacity(connection, max_sge));
-    move_to(connection, made.qp.get(), IBV_QPS_INIT, 0, 0);
+  Owned<ibv_qp> qp = make_qp(connection, connection.direct ? direct_pd : pd.get(), max_sge);
+  manager.unlocked([&] {
+    Owned<ibv_qp> made = std::move(qp);  // So that a failure destroys it without the lock.
+    move_to(connection, made.get(), IBV_QPS_INIT, 0, 0);
     // Nothing reads this before the first frame has come.
     connection.grh = incoming_grh(device_, connection.route, connection.id.get()->port_num);
-    return made;
-  }));
-  engine_.counters().pinned_bytes.add(connection.ring.resources().frames->size());
+    qp = std::move(made);
+  });
+  connection.qp_num = qp->qp_num;
+  const bool started = connection.ring.start(std::move(qp));
   engine_.counters().connections.add();
+  quota.count_qp(1);
+  if (connection.ring.srq() != nullptr) {
+    // The number's last holder may be on its way out, with completions left.
+    if (on_srqs_.contains(connection.qp_num)) engine_.drain();
+    on_srqs_[connection.qp_num] = &connection;
+  }
   if (!started || connection.is_broken()) fail(EIO);
 }
 
@@ -143,6 +182,7 @@ void ConnectionCache::move_to(Connection& connection, ibv_qp* qp, ibv_qp_state s
   attr.qp_access_flags = connection.active ? 0 : connection.access & ~wire::Answer::kWrongQkey;
   attr.max_rd_atomic = reads_out;
   attr.max_dest_rd_atomic = reads_in;
+  attr.min_rnr_timer = kRnrTimer;
   attr.timeout = connection.direct ? kDirectAckTimeout : kSharedAckTimeout;
   check(device_.modify(qp, attr, mask));
 }
@@ -161,9 +201,11 @@ void ConnectionCache::move_to_rts(Connection& connection, uint8_t peer_depth, ui
 
 void ConnectionCache::mark_open(Connection& connection) {
   const Time now = Clock::now();
+  if (!connection.active) first_frame_time += (now - connection.since - first_frame_time) / 4;
   connection.enter(Connection::State::open);
   connection.since = connection.last_heard = connection.last_carried = now;
   connection.deadline = kNever;
+  connection.has_opened = true;
   engine_.counters().connects.add();
   // A flow to a live host does not time out while it waits for a slot, until it has had its tries.
   for (TxFlow& flow : transport_.tx_flows.waiting) {
@@ -212,10 +254,10 @@ void ConnectionCache::destroy(ConnectionManager::Key key) noexcept {
   };
   connection->is_being_destroyed = true;
   if (connection->initiator != nullptr) transport_.tx_flows.abandon_attempt(*connection);
-  FrameRing::Resources& resources = connection->ring.resources();
+  FrameRing& ring = connection->ring;
   // A vendor's destroy may drop the frames that have arrived, or leave completions behind.
   const auto drain = [&] {
-    if (resources.frames) engine_.drain();
+    if (connection->qp_num != 0) engine_.drain();
   };
   attempt(drain);
   // A device that refuses RDMA fails the queue pair, and no completion says why.
@@ -223,8 +265,16 @@ void ConnectionCache::destroy(ConnectionManager::Key key) noexcept {
       !device_.is_iwarp()) {
     connection->target->note_violation(connection->hello.recv_qpn);
   }
-  connection->ring.stop_requests();
-  manager.unlocked([&, qp = std::move(resources.qp)]() mutable {
+  ring.stop_requests();
+  if (ring.srq() != nullptr && ring.qp() != nullptr) {
+    // From here on it takes no more of the SRQ's frames.
+    manager.unlocked([&] { device_.move_to(ring.qp(), IBV_QPS_ERR); });
+    attempt(drain);
+    if (connection->has_opened || !connection->active) {
+      ring.srq()->note_departure((connection->peer_flags & wire::FrameHeader::kDrained) != 0);
+    }
+  }
+  manager.unlocked([&, qp = ring.release_qp()]() mutable {
     if (connection->rejection) connection->id.reject(wire::bytes_of(*connection->rejection));
     if (qp && device_.is_iwarp()) connection->id.disconnect();
     connection->id = {};
@@ -233,11 +283,13 @@ void ConnectionCache::destroy(ConnectionManager::Key key) noexcept {
   attempt(drain);
   attempt([&] { transport_.rx_flows.on_channel_lost(*connection); });
   transport_.tx_flows.on_channel_lost(*connection);
-  if (resources.frames) {
-    engine_.counters().pinned_bytes.subtract(resources.frames->size());
+  if (connection->qp_num != 0) {
     engine_.counters().connections.subtract();
-    manager.unlocked([&] { resources.frames.reset(); });
+    quota.count_qp(-1);
+    const auto found = on_srqs_.find(connection->qp_num);
+    if (found != on_srqs_.end() && found->second == connection) on_srqs_.erase(found);
   }
+  if (ring.slab() != nullptr) frames.detach(*connection);
   if (connection->cq) engine_.internal_cqs()[*connection->cq].room += cq_entries(*connection);
   if (connection->has_slot) quota.give_back();
   connections_[connection->ring.index].reset();

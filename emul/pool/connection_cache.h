@@ -3,7 +3,7 @@
 #include <ranges>
 
 #include "emul/cm/connection_quota.h"
-#include "emul/pool/connection.h"
+#include "emul/pool/frame_supply.h"
 #include "emul/transport/transport.h"
 
 namespace verbshim {
@@ -17,14 +17,17 @@ class ConnectionCache {
   ConnectionCache(Engine& engine, Transport& transport);
 
   const uint64_t pool_id = random_id();
-  const uint8_t depth;  // Frames of each connection, each way.
-  Owned<ibv_pd> pd;     // Of the shared connections. It is set once, when the pool opens.
+  Owned<ibv_pd> pd;  // Of the shared connections. It is set once, when the pool opens.
   ConnectionManager manager;
   ConnectionQuota quota;
+  FrameSupply frames;
+  Clock::duration first_frame_time{};  // From an acceptance to that frame; a moving average.
 
   // Null if the completion's connection has gone.
   [[nodiscard]] Connection* find(const ibv_wc& wc) const {
-    return connections_[FrameRing::index_of(wc)].get();
+    if (index_of(wc) != FrameSrq::kIndex) return connections_[index_of(wc)].get();
+    const auto found = on_srqs_.find(wc.qp_num);
+    return found != on_srqs_.end() ? found->second : nullptr;
   }
   // A loop over this must neither sleep nor add a connection.
   [[nodiscard]] auto all() const {
@@ -47,6 +50,9 @@ class ConnectionCache {
   void create_qp(Connection& connection, ibv_pd* direct_pd, uint32_t max_sge);
   void move_to_rts(Connection& connection, uint8_t peer_depth, uint8_t reads_out, uint8_t reads_in);
 
+  // Claims entries in an internal CQ, and returns its index. It sleeps if it must make one.
+  size_t claim_cq(int entries);
+
   void destroy_later(Connection& connection);
   // These sleep, so they are never called inside a poll.
   void destroy_now(Connection& connection);
@@ -54,6 +60,8 @@ class ConnectionCache {
 
  private:
   [[nodiscard]] Connection* find(ConnectionManager::Key key) const;
+  Owned<ibv_qp> make_qp(Connection& connection, ibv_pd* domain, uint32_t max_sge);
+  void note_refusal(Connection& connection, const std::system_error& error);
   void destroy(ConnectionManager::Key key) noexcept;
   void move_to(Connection& connection, ibv_qp* qp, ibv_qp_state state, uint8_t reads_out,
                uint8_t reads_in) const;
@@ -62,6 +70,7 @@ class ConnectionCache {
   const Device& device_;
   Transport& transport_;
   std::vector<std::unique_ptr<Connection>> connections_;  // With gaps; a wr_id holds the index.
+  std::unordered_map<uint32_t, Connection*> on_srqs_;     // By queue pair number.
   uint32_t made_ = 0;
 };
 
@@ -74,6 +83,9 @@ struct PoolPart {
 };
 
 // An XRC SRQ's number selects one port, so that the port makes the number unique on its host.
-inline uint8_t port_choices(wire::Service service) { return service == wire::Service::rd ? 4 : 1; }
+inline constexpr uint8_t kMaxPortChoices = 4;
+inline uint8_t port_choices(wire::Service service) {
+  return service == wire::Service::rd ? kMaxPortChoices : 1;
+}
 
 }  // namespace verbshim

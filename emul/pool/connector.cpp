@@ -97,7 +97,7 @@ void Connector::send_request(Connection& connection) try {
                       .waited_ms = in_milliseconds<uint32_t>(Clock::now() - flow.since),
                       .qkey = connection.rdma_qkey,
                       .timeout_ms = in_milliseconds<uint16_t>(timeout),
-                      .depth = cache_.depth,
+                      .depth = wire::kMinDepth,
                       .features = wire::kFeatures};
   const CmParameters offer{connection.ring.qp()->qp_num, cache_.max_reads(), cache_.max_reads(),
                            wire::bytes_of(connection.hello)};

@@ -7,6 +7,7 @@ namespace {
 
 constexpr int kMaxCmEventsInATurn = 64;
 constexpr uint32_t kConnectionsInTheFirstCq = 64;
+constexpr uint32_t kUnclaimedEntries = UdFallback::kMaxSends + FrameSrq::kMaxFrames;
 constexpr uint32_t kTriesOnAnOwnPort = 16;
 
 }  // namespace
@@ -36,12 +37,12 @@ void Pool::open() {
   if (!cache_.pd) cache_.pd = ctx_.device.alloc_pd();
   if (datagram_cq_ == nullptr) {
     const uint32_t connections = std::min(ctx_.options.pool_size, kConnectionsInTheFirstCq) + 1;
-    const int size = std::min<int>(UdFallback::kMaxSends + FrameRing::kMaxRequests +
-                                       connections * (2 * cache_.depth + wire::kMaxRts),
+    const int size = std::min<int>(kUnclaimedEntries + FrameRing::kMaxRequests +
+                                       connections * (2 * wire::kMaxDepth + wire::kMaxRts),
                                    ctx_.device.limits().max_cqe);
     Owned<ibv_cq> cq = create_internal_cq(size);
     const Guard guard(lock());
-    add_internal_cq(std::move(cq), size - static_cast<int>(UdFallback::kMaxSends));
+    add_internal_cq(std::move(cq), size - static_cast<int>(kUnclaimedEntries));
     datagram_cq_ = cqs_.front().cq.get();
   }
   if (!listeners_) listeners_.emplace(ctx_.device);
@@ -50,9 +51,20 @@ void Pool::open() {
   is_open_ = true;
 }
 
-bool Pool::listen(RxEndpoint& receiver) {
+bool Pool::listen(RxEndpoint& receiver, bool is_last_resort) {
+  const PortRange& range = ctx_.options.pool_ports;
+  boost::container::static_vector<uint16_t, kMaxPortChoices> ports;
   for (uint8_t choice = 0; choice < port_choices(receiver.service); ++choice) {
-    const uint16_t port = port_for(ctx_.options.pool_ports, receiver.number, choice);
+    ports.push_back(port_for(range, receiver.number, choice));
+  }
+  const auto held =
+      std::ranges::find_if(ports, [&](uint16_t port) { return listeners_->holds(port); });
+  if (held != ports.end()) {
+    ports = {*held};
+  } else if (!is_last_resort && listeners_->has_its_share(range)) {
+    return false;
+  }
+  for (const uint16_t port : ports) {
     if (!listeners_->take(port)) continue;
     const ScopeExit on_failure([&] {
       if (receiver.port == 0) listeners_->release(port);
@@ -73,7 +85,7 @@ void Pool::listen_on_a_free_number(RxEndpoint& receiver, uint32_t first, uint32_
     const uint16_t own = tried < kTriesOnAnOwnPort ? listeners_->any() : 0;
     const uint32_t multiple = first / count + 1 + random_id() % ((last - first) / count - 2);
     receiver.number = multiple * count + (own != 0 ? own - ports.first : (offset + tried) % count);
-    if (listen(receiver)) return;
+    if (listen(receiver, true)) return;
   }
   fail_for_lack_of_ports();
 }
@@ -99,12 +111,10 @@ void Pool::reset(RxEndpoint& receiver) {
 }
 
 void Pool::reset(TxEndpoint& sender) {
-  transport_.tx_flows.flush(sender);
-  sender.queue.clear();
+  transport_.tx_flows.discard(sender);
   for (auto& [key, peer] : sender.peers) {
     if (peer.flow) transport_.tx_flows.fail(*peer.flow, IBV_WC_WR_FLUSH_ERR);
   }
-  List<TxEndpoint, HasCompletions>::remove(sender);
   sender.last_flow = nullptr;
   sender.peers.clear();
   cache_.destroy_if([&](const Connection& connection) { return connection.owner == &sender; });
@@ -148,7 +158,7 @@ int Pool::finish_poll(CompletionQueue& cq, int work, int count, ibv_wc* wc) {
 }
 
 inline void Pool::dispatch(const ibv_wc& wc) {
-  if (FrameRing::work_of(wc) == FrameRing::Work::datagram) return transport_.ud.on_completion(wc);
+  if (kind_of(wc) == WorkKind::datagram) return transport_.ud.on_completion(wc);
   Connection* connection = cache_.find(wc);
   if (connection == nullptr) return;
   // Only the peer's first frame can succeed in this state.
@@ -179,6 +189,7 @@ Time Pool::housekeep(Time /*now*/) {
     progress();
     watchdog_.run(now);
     transport_.tx_flows.check_timers(now);
+    balancer_.run(now);
     arbiter_.run(listeners_->channel, owes_a_slot, now);
     transport_.transmit();
   });

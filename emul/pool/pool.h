@@ -1,5 +1,6 @@
 #pragma once
 
+#include "emul/pool/frame_balancer.h"
 #include "emul/pool/linger.h"
 #include "emul/pool/slot_arbiter.h"
 #include "emul/pool/watchdog.h"
@@ -25,7 +26,9 @@ class Pool final : public Engine {
   // Where the real UD queue pairs complete their sends.
   [[nodiscard]] ibv_cq* datagram_cq() const { return datagram_cq_; }
   // Adds the receiver. Returns false if other processes hold every port that its number selects.
-  bool listen(RxEndpoint& receiver);
+  // Unless this is the last resort, it also does so in place of taking more than its share of
+  // ports.
+  bool listen(RxEndpoint& receiver, bool is_last_resort);
   // The same, with a number in [first, last] that no other process on the host can have.
   void listen_on_a_free_number(RxEndpoint& receiver, uint32_t first, uint32_t last);
   [[noreturn]] void fail_for_lack_of_ports() const;
@@ -58,6 +61,7 @@ class Pool final : public Engine {
   Acceptor acceptor_{parts_};
   SlotArbiter arbiter_{parts_, connector_, acceptor_};
   Watchdog watchdog_{parts_, connector_, acceptor_};
+  FrameBalancer balancer_{parts_};
   Linger linger_{parts_};
   bool is_open_ = false;  // From the end of open(). The pool's lock guards it.
 };

@@ -8,6 +8,16 @@ constexpr Clock::duration kMinTurn = 20ms;
 constexpr int kHandshakesInATurn = 4;
 constexpr auto kQuietBeforeIdle = 4ms;
 constexpr auto kRecheck = 5ms;
+constexpr Clock::duration kMinSilence = 50ms;
+constexpr Clock::duration kMaxSilence = 2s;
+
+bool is_silent(const Connection& connection) {
+  if (connection.state() == Connection::State::accepted) return true;
+  // RDMA passes unseen.
+  return connection.is_open() && !connection.active && !connection.has_carried &&
+         !connection.carried && connection.tx_streams.empty() &&
+         (connection.access & ~wire::Answer::kWrongQkey) == 0;
+}
 
 bool is_idle(const Connection& connection, Time now) {
   // The passive end of a direct connection does not see the RDMA that it carries.
@@ -19,7 +29,7 @@ bool is_idle(const Connection& connection, Time now) {
 
 void SlotArbiter::run(CmChannel& channel, bool owes_a_slot, Time now) {
   // Attempts leave room for peers' requests, and those at silent hosts leave room for the others.
-  const uint32_t size = ctx_.options.pool_size;
+  const uint32_t size = cache_.quota.limit(ctx_.options.pool_size, now);
   std::array<int64_t, 2> attempts_left{std::max(size / 2, 1U), std::max(size / 4, 1U)};
   std::vector<Connection*> requests;
   for (Connection& connection : cache_.all()) {
@@ -79,13 +89,37 @@ void SlotArbiter::run(CmChannel& channel, bool owes_a_slot, Time now) {
   if (wanted != 0 || owes_a_slot) evict(std::max(wanted, 1U), oldest_unserved, now);
 }
 
+// Cuts connections whose peers have asked for them and then said nothing. They carry nothing, so
+// they need no draining. Returns how many.
+uint32_t SlotArbiter::cut_silent(uint32_t wanted, Time now) {
+  const Clock::duration grace =
+      std::max(kMinSilence,
+               kHandshakesInATurn * std::max(cache_.first_frame_time, connector_.handshake_time()));
+  uint32_t cut = 0;
+  for (Connection& connection : cache_.all()) {
+    if (cut == wanted || !is_silent(connection) || now - connection.since < grace) continue;
+    engine_.counters().evictions.add();
+    connection.fail("its peer says nothing, and others need the slot");
+    ++cut;
+  }
+  // The peers may only be slow, and then none would ever get through.
+  if (cut != 0 && now - std::exchange(last_cut_, now) >= grace / 2) {
+    cache_.first_frame_time = std::max(cache_.first_frame_time,
+                                       std::min(grace * 5 / 4, kMaxSilence) / kHandshakesInATurn);
+  }
+  return cut;
+}
+
 void SlotArbiter::evict(uint32_t wanted, const Connection* oldest_request, Time now) {
   const Clock::duration turn = std::max(kMinTurn, kHandshakesInATurn * connector_.handshake_time());
   std::vector<Connection*> candidates;
   Connection* youngest_attempt = nullptr;
   bool any_will_leave = false;
+  uint32_t slots = 0;
+  uint32_t busy = 0;
   for (Connection& connection : cache_.all()) {
     if (!connection.has_slot) continue;
+    ++slots;
     if (const TxFlow* flow = connection.initiator) {
       if (youngest_attempt == nullptr || flow->since > youngest_attempt->initiator->since)
         youngest_attempt = &connection;
@@ -94,15 +128,24 @@ void SlotArbiter::evict(uint32_t wanted, const Connection* oldest_request, Time 
     any_will_leave = true;
     if (connection.is_closing() || connection.is_broken()) {
       wanted -= std::min(wanted, 1U);
-    } else if (connection.is_open() &&
-               (is_idle(connection, now) || now - connection.since >= turn)) {
-      candidates.push_back(&connection);
+    } else if (connection.is_open() && !is_silent(connection)) {
+      const bool idle = is_idle(connection, now);
+      if (!idle) ++busy;
+      if (idle || now - connection.since >= turn) candidates.push_back(&connection);
     }
   }
+  wanted -= cut_silent(wanted, now);
   std::ranges::sort(candidates, {}, [](const Connection* each) {
     return std::pair(each->last_carried, each->since);
   });
-  for (Connection* connection : candidates | std::views::take(wanted)) {
+  for (Connection* connection : candidates) {
+    if (wanted == 0) break;
+    if (!is_idle(*connection, now)) {
+      // Half of the slots changing hands is enough for those who wait.
+      if (busy <= slots / 2) continue;
+      --busy;
+    }
+    --wanted;
     engine_.counters().evictions.add();
     transport_.scheduler.close(*connection);
   }

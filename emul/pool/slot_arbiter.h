@@ -5,8 +5,7 @@
 
 namespace verbshim {
 
-// Decides who gets a connection slot, and which connection is evicted. It keeps no state from one
-// pass to the next. The pool's lock guards what it touches.
+// Decides who gets a connection slot, and which connection is evicted. The pool's lock guards it.
 //
 // Local flows and peers' requests are served in one order, oldest first. Open connections always
 // drain, an attempt never waits for ever, and the oldest request may displace a younger attempt, so
@@ -20,10 +19,12 @@ class SlotArbiter : PoolPart {
   void run(CmChannel& channel, bool owes_a_slot, Time now);
 
  private:
+  uint32_t cut_silent(uint32_t wanted, Time now);
   void evict(uint32_t wanted, const Connection* oldest_request, Time now);
 
   Connector& connector_;
   Acceptor& acceptor_;
+  Time last_cut_;
 };
 
 }  // namespace verbshim

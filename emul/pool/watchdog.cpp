@@ -76,7 +76,10 @@ void Watchdog::check_open(Connection& connection, Time now) {
                               connection.any_flow(std::mem_fn(&TxFlow::has_work));
   // Silence counts from the last check at which nothing was expected.
   if (std::exchange(connection.heard, false) || !expects_frames) connection.last_heard = now;
-  if (std::exchange(connection.carried, false)) connection.last_carried = now;
+  if (std::exchange(connection.carried, false)) {
+    connection.last_carried = now;
+    connection.has_carried = true;
+  }
   const auto interval =
       std::min<Clock::duration>({kMaxCheckInterval, options.rd_timeout / 8,
                                  std::max<Clock::duration>(options.pool_idle / 2, 1ms)});

@@ -30,9 +30,10 @@ Engine::~Engine() {
 
 void Engine::stop() {
   if (std::exchange(stopped_, true)) return;
-  if (channel_) reactor_->unwatch(channel_->fd);
+  if (own_channel_) reactor_->unwatch(own_channel_->get()->fd);
   if (reactor_ != nullptr) reactor_->remove(*this);
   const ControlSection section(polling_);
+  for (const InternalCq& internal : cqs_) channel_->remove(internal.cq.get());
   polling_.engine = nullptr;
   polling_.poll = PollContext::poll_nothing;
   polling_.first_cq = nullptr;
@@ -42,25 +43,28 @@ void Engine::stop() {
 
 void Engine::start() {
   const Guard guard(starting_);
-  if (channel_) return;
-  Owned<ibv_comp_channel> channel = ctx_.device.create_channel();
+  if (channel_ != nullptr) return;
   if (reactor_ == nullptr) {
     Reactor& reactor = Reactor::instance();
     reactor.add(*this);
     const Guard engine_guard(polling_.lock);
     reactor_ = &reactor;
   }
-  reactor_->watch(*this, channel->fd);
+  if (hosts_channel_ == nullptr) {
+    reactor_->watch(*this, own_channel_.emplace(ctx_.device, *reactor_).get()->fd);
+  }
   const Guard engine_guard(polling_.lock);
-  channel_ = std::move(channel);
+  channel_ = own_channel_ ? &*own_channel_ : hosts_channel_;
   polling_.engine = this;
 }
 
 Owned<ibv_cq> Engine::create_internal_cq(int entries) const {
-  return ctx_.device.create_cq(entries, channel_.get());
+  return ctx_.device.create_cq(entries, channel_->get());
 }
 
 void Engine::add_internal_cq(Owned<ibv_cq> cq, int entries) {
+  cqs_.reserve(cqs_.size() + 1);
+  channel_->add(cq.get(), *this);
   cqs_.push_back({.cq = std::move(cq), .room = entries});
   polling_.first_cq = cqs_.front().cq.get();
   polling_.poll = poll_cq_;
@@ -136,14 +140,12 @@ Arming Engine::wanted() const {
 
 // Returns whether an internal CQ fired.
 bool Engine::take_events() {
+  if (channel_ == nullptr) return false;
+  channel_->read(*this);
   bool fired = false;
-  ibv_cq* cq = nullptr;
-  void* context = nullptr;
-  while (channel_ && ibv_get_cq_event(channel_.get(), &cq, &context) == 0) {
-    ibv_ack_cq_events(cq, 1);
-    for (InternalCq& internal : cqs_) {
-      if (internal.cq.get() == cq) internal.armed = Arming::none;
-    }
+  for (InternalCq& internal : cqs_) {
+    if (!channel_->has_fired(internal.cq.get())) continue;
+    internal.armed = Arming::none;
     fired = true;
   }
   return fired;
@@ -170,7 +172,7 @@ void Engine::narrow_arming(ControlSection& section) {
     // The background thread may read the event first, so each wait is short.
     while (flushed && internal.armed == Arming::all && is_armed_too_widely() &&
            Clock::now() < deadline) {
-      pollfd readable{.fd = channel_->fd, .events = POLLIN, .revents = 0};
+      pollfd readable{.fd = channel_->get()->fd, .events = POLLIN, .revents = 0};
       section.unlocked([&] { poll(&readable, 1, 1); });
       take_events();
     }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "emul/progress/completion_queue.h"
+#include "emul/progress/event_channel.h"
 
 namespace verbshim {
 
@@ -45,6 +46,10 @@ class Engine : public Watcher, NonCopyable {
   [[nodiscard]] size_t find_room(uint32_t entries) const;
   std::vector<InternalCq>& internal_cqs() { return cqs_; }
   void add_internal_cq(Owned<ibv_cq> cq, int entries);
+
+  // Makes the internal CQs report on the host's channel. The host has started and outlives this
+  // engine, which has not started yet.
+  void share_channel_of(const Engine& host) { hosts_channel_ = host.channel_; }
 
   // These need no lock, once start() has returned.
   [[nodiscard]] Owned<ibv_cq> create_internal_cq(int entries) const;
@@ -110,7 +115,9 @@ class Engine : public Watcher, NonCopyable {
   void notify_if_maybe_solicited();
 
   Lock starting_;  // Guards `reactor_` and `channel_` until they are set. Before the data lock.
-  Owned<ibv_comp_channel> channel_;
+  std::optional<EventChannel> own_channel_;
+  EventChannel* hosts_channel_ = nullptr;
+  EventChannel* channel_ = nullptr;  // One of those two, once the engine has started.
   std::vector<Filled> filled_;
   Clock::duration tick_;  // The background thread's timer, while no event will wake it.
   uint64_t received_at_last_tick_ = 0;

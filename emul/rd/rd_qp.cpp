@@ -11,7 +11,8 @@ constexpr uint32_t kNumberBits = 0xffffff;
 constexpr uint32_t kPlainSends = 128;
 // Under `require` only strangers send plain UD, so it gets little memory until a group is joined.
 constexpr uint32_t kPlainDepthForStrangers = 64;
-constexpr int kMaxNumbersTried = 16;
+constexpr int kTriesForAnOwnPort = 16;
+constexpr int kMaxNumbersTried = 2 * kTriesForAnOwnPort;
 
 // Writes the receive capacities that the program gets back to `attr`.
 std::unique_ptr<ReceiveQueue> make_own_queue(DeviceContext& ctx, bool has_srq,
@@ -45,6 +46,7 @@ RdQp::RdQp(const std::shared_ptr<Pool>& pool, const Addresses& addresses, Shared
            recv_cq, attr) {
   // The object is whole by now, so the destructor runs if this throws.
   pool_->open();
+  if (own_queue_) own_queue_->receiver().share_channel_of(*pool_);
   take_number(attr, recv_cq);
   log(LogLevel::info, "%s: reliable datagrams on queue pair %u", ctx_.device.name(),
       proxy_.qp.qp_num);
@@ -61,16 +63,24 @@ RdQp::RdQp(std::unique_ptr<ReceiveQueue> own_queue, const std::shared_ptr<Pool>&
       receives_(*pool_, recv_cq, true),
       implied_access_(implied_access(attr)) {
   replies = this;
+  orders_per_peer = ctx_.options.rd_completions == RdCompletions::per_peer;
   max_sge = RxEndpoint::queue.query().max_sge;
   ud.for_unicast = ctx_.options.rd == RdMode::prefer;
   RxEndpoint::incarnation = TxEndpoint::incarnation;
 }
 
-// Other processes may hold every port that a number selects, and then another number is tried.
+// Numbers are tried until one selects a port that the pool holds or may take. Most devices count
+// on, and one that hands a number straight out again is kept from that by holding it.
 void RdQp::take_number(ibv_qp_init_attr_ex& attr, CompletionQueue& recv_cq) {
   std::vector<std::unique_ptr<StagedQp>> unlucky;
   std::vector<Owned<ibv_qp>> unlucky_placeholders;
+  bool holds_numbers = false;
   for (int tries = 0; tries < kMaxNumbersTried; ++tries) {
+    if (!holds_numbers) {
+      plain_.reset();
+      placeholder_.reset();
+    }
+    const uint32_t previous = proxy_.qp.qp_num;
     ibv_qp_init_attr_ex real = attr;
     real.comp_mask &= ~IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
     real.send_cq = pool_->datagram_cq();
@@ -88,7 +98,8 @@ void RdQp::take_number(ibv_qp_init_attr_ex& attr, CompletionQueue& recv_cq) {
     ud.room = kPlainSends;
     TxEndpoint::number = RxEndpoint::number = proxy_.qp.qp_num =
         (plain_ ? ud.qp : placeholder_.get())->qp_num;
-    if (!pool_->listen(*this)) continue;
+    holds_numbers = holds_numbers || proxy_.qp.qp_num == previous;
+    if (!pool_->listen(*this, tries >= kTriesForAnOwnPort)) continue;
     const Guard guard(pool_->lock());
     return pool_->linger().senders.push_back(*this);
   }
@@ -116,8 +127,7 @@ RdQp::~RdQp() {
   pool_->remove(*this);
   std::unique_lock guard(pool_->lock());
   List<TxEndpoint, Registered>::remove(*this);
-  pool_->transport().tx_flows.flush(*this);
-  TxEndpoint::queue.clear();
+  pool_->transport().tx_flows.discard(*this);
   guard.unlock();
   // Its sends refer to the flows' address handles.
   plain_.reset();
@@ -163,10 +173,10 @@ inline TxFlow* RdQp::find_flow(const ibv_ah* ah, uint32_t qp_num) {
 
 [[gnu::always_inline]] inline void RdQp::enqueue(TxFlow& flow, const ibv_send_wr& wr, uint32_t qkey,
                                                  bool simple, bool is_last) {
-  SendWqe& wqe = TxEndpoint::queue.add(wr, simple);
+  SendWqe& wqe = TxEndpoint::queue.add(flow.order, wr, simple);
   wqe.record.qkey = (qkey & kOwnQkey) != 0 ? attr_.qkey : qkey;
   if (attr_.qp_state == IBV_QPS_ERR) [[unlikely]] {
-    return pool_->transport().scheduler.complete(*this, wqe, IBV_WC_WR_FLUSH_ERR);
+    return pool_->transport().scheduler.complete(flow.order, wqe, IBV_WC_WR_FLUSH_ERR);
   }
   pool_->transport().enqueue(flow, wqe, is_last);
 }

@@ -9,15 +9,14 @@ namespace verbshim {
 // this file's state, and is held in every virtual call.
 
 class RxEndpoint;
-struct Registered;      // Tags the list of all a pool's senders.
-struct HasCompletions;  // Tags senders with WQEs that are done and not yet retired.
-struct Unbound;         // Tags receive flows that have no stream.
-struct OfFlow;          // Tags the streams of one receive flow.
-struct AckDue;          // Tags the streams of one channel that owe an ack.
-struct Starved;         // Tags streams that wait for the program to post a receive.
+struct Registered;  // Tags the list of all a pool's senders.
+struct Unbound;     // Tags receive flows that have no stream.
+struct OfFlow;      // Tags the streams of one receive flow.
+struct AckDue;      // Tags the streams of one channel that owe an ack.
+struct Starved;     // Tags streams that wait for the program to post a receive.
 
 // The sending half of a queue pair. It owns the send queue, and a flow to each peer.
-class TxEndpoint : public Link<Registered>, public Link<HasCompletions> {
+class TxEndpoint : public Link<Registered> {
  public:
   TxEndpoint(const DeviceContext& ctx, wire::Service kind, CompletionQueue& cq,
              ibv_qp_init_attr_ex& attr)
@@ -26,12 +25,14 @@ class TxEndpoint : public Link<Registered>, public Link<HasCompletions> {
   const wire::Service service;
   ibv_pd* const pd;
   SendQueue queue;
+  CompletionOrder order{*this};
   std::unordered_map<PeerKey, Peer, PeerKey::Hash> peers;
   TxFlow* last_flow = nullptr;  // A cache, which is cleared when that flow is freed.
   uint32_t number = 0;          // These three are as in wire::Hello.
   uint32_t recv_qpn = 0;
   uint64_t incarnation = 0;
-  bool stops_on_error = false;  // As RC does; RD goes on.
+  bool stops_on_error = false;   // As RC does; RD goes on.
+  bool orders_per_peer = false;  // Each flow has a CompletionOrder of its own.
 
   // The real UD queue pair, which UdFallback uses. Multicast always goes that way.
   struct {

@@ -41,7 +41,7 @@ void FrameChannel::write_acks(wire::Writer& writer) {
   }
 }
 
-bool FrameChannel::send_frame(uint32_t bytes) {
+bool FrameChannel::send_frame(const wire::Writer& frame) {
   const uint8_t header_flags = flags;
   const bool signalled = flags != 0 || must_confirm_;
   if (signalled) [[unlikely]] {
@@ -51,7 +51,7 @@ bool FrameChannel::send_frame(uint32_t bytes) {
   data_unanswered = 0;
   // A full frame may have left acks behind.
   must_send = !acks_due.empty();
-  if (ring.send_frame(bytes, data_seen, header_flags, signalled)) return true;
+  if (ring.send_frame(frame, data_seen, header_flags, signalled)) return true;
   fail("the device refused a send");
   return false;
 }

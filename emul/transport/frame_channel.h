@@ -11,7 +11,7 @@ struct AckDelayed;   // Tags channels whose acks wait for a reply to ride on.
 // All that flows see of a connection: streams, which share its frames. A shared channel lives in
 // the plugin's PD and carries any flow between two pools. A direct one lives in the programs' PDs
 // and carries one flow, so that a bad key breaks nothing else. The pool's lock guards it.
-class FrameChannel : public Link<ReadyToSend>, public Link<AckDelayed> {
+class FrameChannel : public Link<ReadyToSend>, public Link<AckDelayed>, public Link<AwaitsFrame> {
  public:
   // A channel only moves down this list.
   enum class State : uint8_t {
@@ -22,8 +22,8 @@ class FrameChannel : public Link<ReadyToSend>, public Link<AckDelayed> {
     broken,  // It sends nothing more, and waits to be destroyed.
   };
 
-  FrameChannel(const Device& device, Housekeeping& housekeeping, uint32_t index, uint8_t depth)
-      : ring(device, index, depth), device_(device), housekeeping_(housekeeping) {}
+  FrameChannel(const Device& device, Housekeeping& housekeeping, uint32_t index)
+      : ring(device, index), device_(device), housekeeping_(housekeeping) {}
 
   FrameRing ring;
   bool active = false;  // This end asked for it.
@@ -57,6 +57,7 @@ class FrameChannel : public Link<ReadyToSend>, public Link<AckDelayed> {
   uint8_t data_seen = 0;                   // Frames with a message or an RTS. It wraps.
   uint8_t data_unanswered = 0;             // Those of them since this end's last frame.
   uint8_t peer_flags = 0;
+  bool had_burst = false;   // Of data frames, since the FrameBalancer last cleared it.
   bool distrusted = false;  // A frame was not handled whole, so no later one may be.
   bool flushed = false;     // Some request completed as flushed.
   bool had_error = false;   // Some request failed for a reason of its own.
@@ -101,7 +102,7 @@ class FrameChannel : public Link<ReadyToSend>, public Link<AckDelayed> {
   }
   void write_acks(wire::Writer& writer);
   // Breaks the channel, and returns false, if the device refuses.
-  bool send_frame(uint32_t bytes);
+  bool send_frame(const wire::Writer& frame);
 
   // Makes the next frame signalled, so that its completion shows that the acks have arrived.
   void request_confirmation() { must_send = must_confirm_ = true; }
@@ -117,7 +118,7 @@ class FrameChannel : public Link<ReadyToSend>, public Link<AckDelayed> {
   // the two ends would keep answering each other's credit frames.
   [[nodiscard]] bool must_return_credit() const {
     const uint16_t left = ring.peer_credits() - rendezvous_rx.announced();
-    return left < (rendezvous_rx.is_in_use() ? 1 : ring.depth / 2) && ring.has_credit_to_return();
+    return left < (rendezvous_rx.is_in_use() ? 1 : ring.depth() / 2) && ring.has_credit_to_return();
   }
 
   const Device& device_;

@@ -1,42 +1,43 @@
 #pragma once
 
-#include "emul/device/device.h"
-#include "emul/transport/wire.h"
+#include "emul/transport/frame_srq.h"
 
 namespace verbshim {
 
-// Owns one RC queue pair, its pinned frames, and the credits of both ends. Each send takes one of
-// the peer's receives, in order, so there is never an RNR NAK. The pool's lock guards it. Calls
-// that post return false if the device refuses.
+// Owns one RC queue pair, the frames that it has taken from a slab, and the credits of both ends.
+// Each send takes one of the peer's receives, in order. The pool's lock guards it. Calls that post
+// return false if the device refuses.
+//
+// A short frame is sent from one of the ring's own slots, so that acks never wait for memory. A
+// long one is the slab's, and is signalled so that it goes back at once.
 class FrameRing {
  public:
-  // What a completion is for. A wr_id holds this, the ring's index, and a count of frames.
-  enum class Work : uint8_t { receive, frame, rdma, payload, datagram };
-  static uint64_t wr_id(uint32_t index, Work work, uint16_t count = 0) {
-    return uint64_t{index} << 32 | uint32_t{static_cast<uint8_t>(work)} << 16 | count;
-  }
-  static Work work_of(const ibv_wc& wc) { return static_cast<Work>(wc.wr_id >> 16 & 0xff); }
-  static uint32_t index_of(const ibv_wc& wc) { return wc.wr_id >> 32; }
-  static constexpr uint32_t kMaxRequests = 128;  // RDMA and rendezvous payloads in flight.
+  static constexpr uint32_t kMaxRequests = 128;  // RDMA and payloads in flight.
+  static constexpr uint8_t kSlots = wire::kMaxDepth;
+  static constexpr uint32_t kSlotBytes = wire::kFrameBytes / kSlots;
 
-  // Making and destroying these can sleep, so that is done without the lock.
-  struct Resources {
-    std::optional<PinnedBuffer> frames;  // `depth` to send, then `depth` to receive.
-    Owned<ibv_qp> qp;
-  };
-
-  FrameRing(const Device& device, uint32_t table_index, uint8_t frames)
-      : index(table_index), depth(frames), device_(device) {}
+  FrameRing(const Device& device, uint32_t table_index) : index(table_index), device_(device) {}
 
   const uint32_t index;
-  const uint8_t depth;  // Frames each way; a power of two.
 
-  // `extra` is what the queue pair needs beside its frames.
-  [[nodiscard]] Resources create(ibv_pd* pd, ibv_cq* cq, ibv_qp_cap extra) const;
-  // Takes them, with the queue pair in INIT or later, and posts every frame's receive.
-  bool start(Resources made);
-  Resources& resources() { return resources_; }
-  [[nodiscard]] ibv_qp* qp() const { return resources_.qp.get(); }
+  // The free frames that attach() needs.
+  static uint32_t frames_needed(bool has_srq) { return has_srq ? 1 : 1 + wire::kMinDepth; }
+  // Without an SRQ, the ring receives into frames of its own.
+  void attach(FrameSlab& slab, FrameSrq* srq);
+  // Takes the queue pair, in INIT or later, and posts the first receives.
+  bool start(Owned<ibv_qp> qp);
+  Owned<ibv_qp> release_qp() { return std::move(qp_); }
+  // Gives every frame back. The queue pair has been destroyed.
+  void detach();
+  [[nodiscard]] ibv_qp* qp() const { return qp_.get(); }
+  [[nodiscard]] FrameSlab* slab() const { return slab_; }
+  [[nodiscard]] FrameSrq* srq() const { return srq_; }
+
+  // The receives that it keeps posted for frames.
+  [[nodiscard]] uint8_t depth() const { return depth_; }
+  // Without an SRQ, the slab has the free frames for a greater depth. A lesser one is reached as
+  // frames arrive.
+  void set_depth(uint8_t depth);
   // Makes the device let go of the program's buffers, by failing the queue pair.
   void stop_requests();
 
@@ -52,51 +53,59 @@ class FrameRing {
   [[nodiscard]] uint16_t received() const { return received_; }
 
   [[nodiscard]] bool has_free_frame() const {
-    return uint16_t(frames_sent_ - frames_done_) < depth;
+    return uint16_t(frames_sent_ - frames_done_) < kSlots;
   }
   [[nodiscard]] bool all_frames_done() const { return frames_sent_ == frames_done_; }
-  [[nodiscard]] std::byte* next_frame() const { return sending_.next; }
-  // Writes the header, and sends `bytes` of the next frame. Every few frames are signalled anyway.
-  bool send_frame(uint32_t bytes, uint8_t data_seen, uint8_t flags, bool signalled);
+  // These two start the next frame. The second gives a short one if the slab has none.
+  [[nodiscard]] wire::Writer short_frame() const { return {next_slot(), kSlotBytes}; }
+  [[nodiscard]] wire::Writer long_frame() const {
+    return slab_->free() != 0 ? wire::Writer(slab_->top().data, wire::kFrameBytes) : short_frame();
+  }
+  // Writes the header, and sends the frame. Every few frames are signalled anyway.
+  bool send_frame(const wire::Writer& frame, uint8_t data_seen, uint8_t flags, bool signalled);
   [[nodiscard]] uint16_t frames_sent() const { return frames_sent_; }
   // Whether the device has completed the frames up to this count.
   [[nodiscard]] bool is_done(uint16_t count) const {
     return uint16_t(frames_sent_ - count) >= uint16_t(frames_sent_ - frames_done_);
   }
-  void on_frames_done(uint16_t count) { frames_done_ = count; }
+  // Returns whether a frame went back to the slab.
+  bool on_frames_done(uint16_t count);
   // For RDMA and rendezvous payloads.
-  bool post_request(ibv_send_wr wr, Work work);
+  bool post_request(ibv_send_wr wr, WorkKind kind, uint16_t count = 0);
   void on_request_done() { --requests_; }
   [[nodiscard]] uint32_t requests() const { return requests_; }
 
   // Each completed receive is taken by one of these two.
   void take_payload() { ++received_; }
-  const std::byte* take_frame() {
+  const std::byte* take_frame(const ibv_wc& wc) {
     ++received_;
     --frames_posted_;
-    return taking_.advance();
+    if (srq_ != nullptr) return srq_->data_of(wc);
+    return (own_[own_end_++ % kSlots] = own_[own_taken_++ % kSlots]).data;
   }
   [[nodiscard]] uint32_t frames_posted() const { return frames_posted_; }
   bool post_frame_receive();
+  // Posts until `wanted` are posted, and gives back the frames beyond the depth.
+  [[gnu::noinline]] bool fill(uint32_t wanted);
   bool post_payload_receive(std::span<ibv_sge> sges);
 
  private:
-  // Goes round `depth` frames.
-  struct Cursor {
-    std::byte* next = nullptr;
-    std::byte* first = nullptr;
-    std::byte* last = nullptr;
-
-    std::byte* advance() {
-      return std::exchange(next, next == last ? first : next + wire::kFrameBytes);
-    }
-  };
+  [[nodiscard]] std::byte* next_slot() const {
+    return slots_.data + size_t{frames_sent_} % kSlots * kSlotBytes;
+  }
 
   const Device& device_;
-  Resources resources_;
-  Cursor sending_;
-  Cursor posting_;
-  Cursor taking_;
+  Owned<ibv_qp> qp_;
+  FrameSlab* slab_ = nullptr;
+  FrameSrq* srq_ = nullptr;
+  Frame slots_;
+  std::array<Frame, kSlots> long_frames_{};  // Those in flight, by the count of frames.
+  // Its frames for receiving, by counts that wrap: first those that are posted, then the rest.
+  std::array<Frame, kSlots> own_{};
+  uint8_t own_taken_ = 0;
+  uint8_t own_posted_ = 0;
+  uint8_t own_end_ = 0;
+  uint8_t depth_ = 0;
   ibv_sge send_sge_{};
   ibv_send_wr send_wr_{};
   ibv_sge recv_sge_{};

@@ -5,6 +5,8 @@ namespace {
 
 // RTSs go out in batches, since each frame of them costs a frame of CTSs.
 constexpr uint32_t kRtsBeforeRefill = wire::kMaxRts / 2;
+constexpr uint32_t kMaxShortMessage =
+    FrameRing::kSlotBytes - sizeof(wire::FrameHeader) - sizeof(wire::Message) - sizeof(wire::Ack);
 
 // The peer admits RDMA when a channel is made, for one Q_Key. It may have allowed more since.
 bool needs_new_admission(const FrameChannel& channel, const SendWqe& wqe) {
@@ -72,7 +74,8 @@ void write_open(TxFlow& flow, wire::Writer& writer) {
     return false;
   }
   const std::byte* payload = fast_payload(flow.sender, wqe);
-  if (payload == nullptr) return false;
+  const bool is_short = wqe.record.length <= kMaxShortMessage;
+  if (payload == nullptr || (!is_short && channel.ring.slab()->free() == 0)) return false;
 
   flow.unacked.push_back(wqe);
   ++flow.in_flight;
@@ -80,14 +83,14 @@ void write_open(TxFlow& flow, wire::Writer& writer) {
   channel.backlog = 0;
   counters_.messages_sent.add();
   counters_.bytes_copied.add(wqe.record.length);
-  wire::Writer writer(channel.ring.next_frame());
+  wire::Writer writer = is_short ? channel.ring.short_frame() : channel.ring.long_frame();
   writer.skip(write_fast(wqe, flow.stream, payload, writer.next()) - writer.next());
   if (!channel.acks_due.empty()) {
     channel.write_acks(writer);
     TxScheduler::cancel_delay(channel);
     scheduler_.publish();
   }
-  if (channel.send_frame(writer.size()) && channel.must_send) [[unlikely]] {
+  if (channel.send_frame(writer) && channel.must_send) [[unlikely]] {
     scheduler_.ready.push_back(channel);
   }
   return true;
@@ -118,7 +121,7 @@ void FrameWriter::send(FrameChannel& channel, bool flush_acks) {
         (credits == 1 && !has_cts && !channel.may_spend_last_credit()))
       return;
 
-    wire::Writer writer(ring.next_frame());
+    wire::Writer writer = has_data ? ring.long_frame() : ring.short_frame();
     channel.write_acks(writer);
     const uint64_t sent_before = counters_.messages_sent.own();
     if (has_data && write_flows(channel, writer)) {
@@ -126,10 +129,11 @@ void FrameWriter::send(FrameChannel& channel, bool flush_acks) {
     }
     if (!channel.is_open()) return;
     if (writer.empty() && !urgent) {
-      if (has_data) continue;
+      if (has_data && (channel.ready.empty() || ring.slab()->free() != 0)) continue;
+      if (has_data) scheduler_.await_frame(channel);
       break;
     }
-    if (!channel.send_frame(writer.size())) return;
+    if (!channel.send_frame(writer)) return;
     if (channel.ready.empty() && !has_cts && !channel.must_send && !channel.is_closing()) break;
   }
   if (channel.acks_due.empty()) {
@@ -281,7 +285,7 @@ void FrameWriter::post_rdma(TxFlow& flow) {
     wr.wr.rdma = {wqe.remote_address, wqe.rkey};
   }
   // It may be this request that the device dislikes, so it is not tried again.
-  if (!channel.ring.post_request(wr, FrameRing::Work::rdma)) return wqe.fail(IBV_WC_LOC_QP_OP_ERR);
+  if (!channel.ring.post_request(wr, WorkKind::rdma)) return wqe.fail(IBV_WC_LOC_QP_OP_ERR);
   counters_.messages_sent.add();
   flow.awaits_write = wqe.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
   flow.on_device.push_back(flow.unsent.pop_front());
@@ -291,8 +295,7 @@ void FrameWriter::on_request_done(FrameChannel& channel, const ibv_wc& wc) {
   channel.ring.on_request_done();
   channel.heard = channel.carried = true;
   TxFlow* flow = channel.direct_flow();
-  if (flow != nullptr && FrameRing::work_of(wc) == FrameRing::Work::rdma &&
-      !flow->on_device.empty()) {
+  if (flow != nullptr && kind_of(wc) == WorkKind::rdma && !flow->on_device.empty()) {
     SendWqe& wqe = flow->on_device.pop_front();
     const bool has_immediate = wqe.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
     if (has_immediate) flow->awaits_write = false;
@@ -301,10 +304,10 @@ void FrameWriter::on_request_done(FrameChannel& channel, const ibv_wc& wc) {
       flow->unsent.push_front(wqe);
     } else {
       // Nobody knows whether a flushed request has run, so it is never tried again.
-      scheduler_.complete(flow->sender, wqe,
+      scheduler_.complete(flow->order, wqe,
                           wc.status == IBV_WC_WR_FLUSH_ERR ? IBV_WC_RETRY_EXC_ERR : wc.status);
     }
-    flow->deadline = kNever;
+    flow->deadline = flow->linger_until = kNever;
   }
   if (wc.status != IBV_WC_SUCCESS) channel.fail(ibv_wc_status_str(wc.status));
   if (!channel.is_open()) return;

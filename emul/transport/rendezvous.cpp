@@ -17,7 +17,7 @@ const char* RendezvousTx::send_payload(FrameRing& ring, const TxFlow* flow) {
     for (const SendWqe& wqe : flow->unacked) {
       if (wqe.sequence != cts_.front().sequence || wqe.record.kind != wire::Kind::rts) continue;
       cts_.pop_front();
-      return ring.post_request(wqe.to_wr(IBV_WR_SEND), FrameRing::Work::payload)
+      return ring.post_request(wqe.to_wr(IBV_WR_SEND), WorkKind::payload)
                  ? nullptr
                  : "the device refused a send";
     }
@@ -45,15 +45,10 @@ void RendezvousRx::write_cts(wire::Writer& writer) {
 bool RendezvousRx::replenish(FrameRing& ring) const {
   // The next RTS takes one receive, and each further one in front of its payload's costs the sender
   // an empty frame. In a stream one more is worth that, since it carries RTSs ahead.
-  const uint16_t wanted = !in_use_ ? ring.depth : receives_.size() > 1 ? 2 : 1;
+  const uint16_t wanted = !in_use_ ? ring.depth() : receives_.size() > 1 ? 2 : 1;
   // A receive for a frame must come last, or the peer could be left with no credit.
-  const auto ends_in_payload = [&] {
-    return !empty() && uint16_t(receives_.back().position + 1) == ring.posted();
-  };
-  while (ring.frames_posted() < wanted || ends_in_payload()) {
-    if (!ring.post_frame_receive()) return false;
-  }
-  return true;
+  const bool ends_in_payload = !empty() && uint16_t(receives_.back().position + 1) == ring.posted();
+  return ring.fill(std::max<uint32_t>(wanted, ends_in_payload ? ring.frames_posted() + 1 : 0));
 }
 
 void RendezvousRx::give_back() {

@@ -54,6 +54,17 @@ ibv_send_wr SendWqe::to_wr(ibv_wr_opcode device_opcode) const {
   return wr;
 }
 
+bool SendWqe::refers_to(uint32_t lkey) const {
+  const std::span own(sges, sge_count);
+  return !is_inline && std::ranges::find(own, lkey, &ibv_sge::lkey) != own.end();
+}
+
+void CompletionOrder::flush() const {
+  for (SendWqe* wqe = oldest; wqe != nullptr; wqe = wqe->later) {
+    if (!std::exchange(wqe->done, true)) wqe->status = IBV_WC_WR_FLUSH_ERR;
+  }
+}
+
 SendQueue::SendQueue(const DeviceContext& ctx, ibv_pd* pd, CompletionQueue& cq, ibv_qp_cap& cap,
                      bool signal_all)
     : ctx_(ctx),
@@ -66,17 +77,13 @@ SendQueue::SendQueue(const DeviceContext& ctx, ibv_pd* pd, CompletionQueue& cq, 
       max_inline_(cap.max_inline_data),
       has_atomics_(ctx.device.limits().atomic_cap != IBV_ATOMIC_NONE),
       always_flags_(signal_all ? IBV_SEND_SIGNALED : 0),
-      // One more than the capacity, so that the tail never points at a live request.
-      ring_(capacity_ + 1),
-      sges_(ring_.size() * max_sge_),
-      inline_data_(ring_.size() * max_inline_),
-      begin_(ring_.data()),
-      end_(begin_ + ring_.size()),
-      head_(begin_),
-      tail_(begin_) {
-  for (size_t i = 0; i < ring_.size(); ++i) {
-    ring_[i].sges = &sges_[i * max_sge_];
-    ring_[i].inline_data = inline_data_.data() + i * max_inline_;
+      wqes_(capacity_),
+      sges_(wqes_.size() * max_sge_),
+      inline_data_(wqes_.size() * max_inline_) {
+  for (size_t i = wqes_.size(); i-- != 0;) {
+    wqes_[i].sges = &sges_[i * max_sge_];
+    wqes_[i].inline_data = inline_data_.data() + i * max_inline_;
+    wqes_[i].later = std::exchange(free_, &wqes_[i]);
   }
 }
 
@@ -159,16 +166,17 @@ void SendQueue::add_slow(SendWqe& wqe, const ibv_send_wr& wr) const {
   wqe.is_fast = wqe.traits == 0 && wqe.sge_count == 1;
 }
 
-ibv_wc_status SendQueue::retire(uint32_t qp_num, PollOutput& output, bool stops_on_error) {
+ibv_wc_status SendQueue::retire(CompletionOrder& order, uint32_t qp_num, PollOutput& output,
+                                bool stops_on_error) {
   ibv_wc_status first_error = IBV_WC_SUCCESS;
-  for (; size_ != 0 && head_->done; head_ = after(head_), --size_) {
-    const SendWqe& wqe = *head_;
+  for (; order.oldest != nullptr && order.oldest->done; free_oldest(order)) {
+    const SendWqe& wqe = *order.oldest;
     if (wqe.status != IBV_WC_SUCCESS) [[unlikely]] {
       cq_.emit(output, failed_completion(wqe.wr_id, wqe.status, qp_num), Solicited::yes);
       if (first_error != IBV_WC_SUCCESS) continue;
       first_error = wqe.status;
       // As on RC, whatever follows is flushed, however far it got.
-      for (SendWqe* later = after(head_); stops_on_error && later != tail_; later = after(later)) {
+      for (SendWqe* later = wqe.later; stops_on_error && later != nullptr; later = later->later) {
         if (later->done) later->status = IBV_WC_WR_FLUSH_ERR;
       }
     } else if (wqe.signalled) {
@@ -180,27 +188,14 @@ ibv_wc_status SendQueue::retire(uint32_t qp_num, PollOutput& output, bool stops_
       cq_.emit(output, wc, Solicited::no);
     }
   }
+  if (order.oldest == nullptr) order.end = &order.oldest;
   return first_error;
 }
 
-void SendQueue::flush() {
-  for (SendWqe* wqe = head_; wqe != tail_; wqe = after(wqe)) {
-    if (!std::exchange(wqe->done, true)) wqe->status = IBV_WC_WR_FLUSH_ERR;
-  }
-}
-
-void SendQueue::clear() {
-  head_ = tail_;
-  size_ = 0;
-}
-
-bool SendQueue::refers_to(uint32_t lkey) const {
-  for (SendWqe* wqe = head_; wqe != tail_; wqe = after(wqe)) {
-    if (wqe->done || wqe->is_inline) continue;
-    const std::span sges(wqe->sges, wqe->sge_count);
-    if (std::ranges::find(sges, lkey, &ibv_sge::lkey) != sges.end()) return true;
-  }
-  return false;
+void SendQueue::discard(CompletionOrder& order) {
+  while (order.oldest != nullptr) free_oldest(order);
+  order.end = &order.oldest;
+  List<CompletionOrder, HasCompletions>::remove(order);
 }
 
 ibv_wc_status SendQueue::prepare_for_device(SendWqe& wqe) try {

@@ -19,6 +19,7 @@ struct SendWqe : intrusive::slist_base_hook<intrusive::link_mode<intrusive::norm
     kFailed = 1 << 3,  // It will complete with `status` when its turn comes.
   };
 
+  SendWqe* later = nullptr;  // The next in its CompletionOrder, or among the free WQEs.
   uint64_t wr_id = 0;
   wire::Message record{};  // All but the stream.
   uint32_t sequence = 0;   // In its flow.
@@ -27,7 +28,7 @@ struct SendWqe : intrusive::slist_base_hook<intrusive::link_mode<intrusive::norm
   bool is_inline = false;    // Its one SGE points into the send queue and has no key yet.
   bool is_fast = false;      // A send from one SGE, with no trait, that has never gone out.
   bool transmitted = false;  // At least once, so the peer may have it.
-  bool done = false;         // It completes as soon as all before it are done.
+  bool done = false;         // It completes as soon as all before it in its order are done.
   bool signalled = false;
   ibv_wr_opcode opcode = IBV_WR_SEND;
   ibv_wc_status status = IBV_WC_SUCCESS;
@@ -47,6 +48,7 @@ struct SendWqe : intrusive::slist_base_hook<intrusive::link_mode<intrusive::norm
   }
   // A signalled request for the device, with this WQE's SGEs.
   [[nodiscard]] ibv_send_wr to_wr(ibv_wr_opcode device_opcode) const;
+  [[nodiscard]] bool refers_to(uint32_t lkey) const;
   void fail(ibv_wc_status cause) {
     is_fast = false;
     traits |= kFailed;
@@ -66,8 +68,23 @@ struct WqeFifo
   void prepend(WqeFifo& earlier) { splice_after(before_begin(), earlier); }
 };
 
-// Owns a queue pair's sends in posting order, which is the order of their completions. The pool's
-// lock guards it.
+class TxEndpoint;
+struct HasCompletions;  // Tags orders with WQEs that are done and not yet retired.
+
+// WQEs that complete in the order in which they were posted: all of a queue pair's, or with
+// rd_completions = per_peer those of one flow. The pool's lock guards it.
+struct CompletionOrder : Link<HasCompletions>, NonCopyable {
+  explicit CompletionOrder(TxEndpoint& owner) : sender(owner) {}
+
+  TxEndpoint& sender;
+  SendWqe* oldest = nullptr;
+  SendWqe** end = &oldest;  // Where the next one is linked.
+
+  // Makes every WQE that is not done fail as flushed.
+  void flush() const;
+};
+
+// Owns a queue pair's send WQEs. The pool's lock guards it.
 class SendQueue {
  public:
   static constexpr uint32_t kMaxInline = 1024;  // Bytes.
@@ -79,9 +96,6 @@ class SendQueue {
   [[nodiscard]] bool empty() const { return size_ == 0; }
   [[nodiscard]] uint32_t room() const { return capacity_ - size_; }
   [[nodiscard]] uint32_t max_sge() const { return max_sge_; }
-  [[nodiscard]] SendWqe& front() const { return *head_; }
-  [[nodiscard]] SendWqe* after(SendWqe* wqe) const { return ++wqe == end_ ? begin_ : wqe; }
-  [[nodiscard]] SendWqe* tail() const { return tail_; }
 
   // Returns an errno for a request that hardware would refuse at once.
   [[nodiscard]] int check(const ibv_send_wr& wr) const;
@@ -94,14 +108,13 @@ class SendQueue {
            !ctx_.regions.any_unreachable();
   }
   // Adds a request, for which there is room. It is simple, or has been checked.
-  SendWqe& add(const ibv_send_wr& wr, bool simple);
+  SendWqe& add(CompletionOrder& order, const ibv_send_wr& wr, bool simple);
 
   // Hands the program the completions that are due. Returns the first error among them.
-  ibv_wc_status retire(uint32_t qp_num, PollOutput& output, bool stops_on_error);
-  // Makes every request that is not done fail as flushed.
-  void flush();
-  void clear();
-  [[nodiscard]] bool refers_to(uint32_t lkey) const;
+  ibv_wc_status retire(CompletionOrder& order, uint32_t qp_num, PollOutput& output,
+                       bool stops_on_error);
+  // Frees the order's WQEs, which never complete.
+  void discard(CompletionOrder& order);
 
   // Readies a WQE for the device to read or write. Returns the error that the device would give.
   ibv_wc_status prepare_for_device(SendWqe& wqe);
@@ -111,6 +124,11 @@ class SendQueue {
 
  private:
   void add_slow(SendWqe& wqe, const ibv_send_wr& wr) const;
+  void free_oldest(CompletionOrder& order) {
+    SendWqe& wqe = *std::exchange(order.oldest, order.oldest->later);
+    wqe.later = std::exchange(free_, &wqe);
+    --size_;
+  }
 
   const DeviceContext& ctx_;
   ibv_pd* const pd_;
@@ -123,18 +141,18 @@ class SendQueue {
   const bool has_atomics_;
   const unsigned always_flags_;
   uint32_t size_ = 0;
-  std::vector<SendWqe> ring_;
+  std::vector<SendWqe> wqes_;
   std::vector<ibv_sge> sges_;
   std::vector<std::byte> inline_data_;
   Owned<ibv_mr> inline_region_;
-  SendWqe* begin_;
-  SendWqe* end_;
-  SendWqe* head_;
-  SendWqe* tail_;
+  SendWqe* free_ = nullptr;
 };
 
-[[gnu::always_inline]] inline SendWqe& SendQueue::add(const ibv_send_wr& wr, bool simple) {
-  SendWqe& wqe = *std::exchange(tail_, after(tail_));
+[[gnu::always_inline]] inline SendWqe& SendQueue::add(CompletionOrder& order, const ibv_send_wr& wr,
+                                                      bool simple) {
+  SendWqe& wqe = *std::exchange(free_, free_->later);
+  wqe.later = nullptr;
+  *std::exchange(order.end, &wqe.later) = &wqe;
   ++size_;
   wqe.wr_id = wr.wr_id;
   wqe.record.kind = wire::Kind::message;

@@ -44,29 +44,33 @@ void Transport::transmit_now(bool flush_acks) {
     while (!scheduler.ready.empty()) writer.send(scheduler.ready.pop_front(), flush_acks);
     if (!ud.ready.empty()) ud.send();
     if (scheduler.completed.empty()) return;
-    TxEndpoint& sender = scheduler.completed.pop_front();
+    CompletionOrder& order = scheduler.completed.pop_front();
+    TxEndpoint& sender = order.sender;
     const ibv_wc_status error =
-        sender.queue.retire(sender.number, *scheduler.output, sender.stops_on_error);
+        sender.queue.retire(order, sender.number, *scheduler.output, sender.stops_on_error);
     if (sender.stops_on_error) sender.retired(error);
   }
 }
 
 void Transport::on_completion(FrameChannel& channel, const ibv_wc& wc) {
-  const FrameRing::Work work = FrameRing::work_of(wc);
-  if (work == FrameRing::Work::rdma || work == FrameRing::Work::payload) {
+  const WorkKind work = kind_of(wc);
+  if (work == WorkKind::rdma || work == WorkKind::payload) {
     writer.on_request_done(channel, wc);
     // A broken channel is destroyed once the device has said how its requests ended.
     if (channel.is_broken() && channel.ring.requests() == 0) housekeeping.request();
-  } else if (wc.status != IBV_WC_SUCCESS) {
+    return;
+  }
+  if (wc.status != IBV_WC_SUCCESS) {
     (wc.status == IBV_WC_WR_FLUSH_ERR ? channel.flushed : channel.had_error) = true;
     channel.fail(ibv_wc_status_str(wc.status));
-  } else if (work == FrameRing::Work::receive) {
+  } else if (work == WorkKind::receive) {
     on_receive(channel, wc);
   } else {
     const bool was_blocked = !channel.ring.has_free_frame();
-    channel.ring.on_frames_done(static_cast<uint16_t>(wc.wr_id));
+    if (channel.ring.on_frames_done(count_of(wc))) scheduler.offer_frames(*channel.ring.slab());
     if (was_blocked || channel.is_closing()) scheduler.ready.push_back(channel);
   }
+  if (index_of(wc) == FrameSrq::kIndex) channel.ring.srq()->post(count_of(wc));
 }
 
 inline void Transport::on_receive(FrameChannel& channel, const ibv_wc& wc) try {
@@ -74,7 +78,7 @@ inline void Transport::on_receive(FrameChannel& channel, const ibv_wc& wc) try {
   channel.heard = true;
   if (wc.opcode != IBV_WC_RECV ||
       !(channel.rendezvous_rx.is_next(channel.ring) ? rx_flows.on_payload(channel, wc)
-                                                    : on_frame(channel, wc.byte_len))) {
+                                                    : on_frame(channel, wc))) {
     return distrust(channel);
   }
   // Usually there is only an ack to send, and that waits for a reply to ride on.
@@ -90,9 +94,9 @@ inline void Transport::on_receive(FrameChannel& channel, const ibv_wc& wc) try {
 }
 
 // Returns false if the frame breaks the protocol.
-inline bool Transport::on_frame(FrameChannel& channel, uint32_t bytes) {
+inline bool Transport::on_frame(FrameChannel& channel, const ibv_wc& wc) {
   FrameRing& ring = channel.ring;
-  wire::Reader reader({ring.take_frame(), std::min(bytes, wire::kFrameBytes)});
+  wire::Reader reader({ring.take_frame(wc), std::min(wc.byte_len, wire::kFrameBytes)});
   wire::FrameHeader header{};
   RecordVisitor visitor{*this, channel};
   if (!reader.read(header) || !ring.take_credit(header.posted) ||
@@ -101,7 +105,10 @@ inline bool Transport::on_frame(FrameChannel& channel, uint32_t bytes) {
   channel.data_answered = header.data_seen;
   if (visitor.has_data) {
     ++channel.data_seen;
-    ++channel.data_unanswered;
+    if (++channel.data_unanswered > 1 && !channel.had_burst) [[unlikely]] {
+      channel.had_burst = true;
+      if (ring.depth() != wire::kMaxDepth) housekeeping.request();
+    }
     channel.carried = true;
   }
   if (header.flags != 0) [[unlikely]] {
@@ -110,10 +117,17 @@ inline bool Transport::on_frame(FrameChannel& channel, uint32_t bytes) {
     if ((header.flags & wire::FrameHeader::kClosing) != 0) scheduler.close(channel);
   }
   if (channel.is_open() &&
-      !(channel.direct ? channel.rendezvous_rx.replenish(ring) : ring.post_frame_receive())) {
+      !(!channel.direct && ring.frames_posted() + 1 == ring.depth() ? ring.post_frame_receive()
+                                                                    : replenish(channel))) {
     channel.fail("the device refused a receive");
   }
   return true;
+}
+
+bool Transport::replenish(FrameChannel& channel) {
+  // Only the peer's frames can use up receives that are no longer wanted.
+  if (channel.ring.frames_posted() > channel.ring.depth()) scheduler.ping(channel);
+  return channel.rendezvous_rx.replenish(channel.ring);
 }
 
 void Transport::distrust(FrameChannel& channel) {

@@ -58,7 +58,8 @@ class Transport {
 
   void transmit_now(bool flush_acks);
   void on_receive(FrameChannel& channel, const ibv_wc& wc);
-  bool on_frame(FrameChannel& channel, uint32_t bytes);
+  bool on_frame(FrameChannel& channel, const ibv_wc& wc);
+  [[gnu::noinline]] bool replenish(FrameChannel& channel);
   [[gnu::noinline]] void distrust(FrameChannel& channel);
 
   Engine& engine_;

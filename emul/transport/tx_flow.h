@@ -6,7 +6,6 @@
 namespace verbshim {
 
 class FrameChannel;
-class TxEndpoint;
 struct TxFlow;
 struct InTable;  // Tags the list of all a pool's flows.
 struct Queued;   // Tags the wait for a connection, for room in a frame, or for the UD queue pair.
@@ -49,11 +48,19 @@ struct TxFlow : Link<InTable>, Link<Queued> {
   static constexpr uint32_t kFirstWindow = 64;
   static constexpr uint8_t kMaxSilences = 4;
 
-  TxFlow(TxEndpoint& from, Peer& to, const PeerKey& to_key, const Path& first_path)
-      : sender(from), peer(to), key(to_key), paths{first_path} {}
+  // Without a `shared_order`, the flow's WQEs complete in one of its own.
+  TxFlow(TxEndpoint& from, CompletionOrder* shared_order, Peer& to, const PeerKey& to_key,
+         const Path& first_path)
+      : sender(from),
+        peer(to),
+        order(shared_order != nullptr ? *shared_order : own_order),
+        key(to_key),
+        paths{first_path} {}
 
   TxEndpoint& sender;
   Peer& peer;
+  CompletionOrder own_order{sender};
+  CompletionOrder& order;
   FrameChannel* channel = nullptr;
   WqeFifo unsent;
   WqeFifo unacked;                 // Messages and RTSs in flight.
@@ -82,11 +89,18 @@ struct TxFlow : Link<InTable>, Link<Queued> {
   Time deadline = kNever;        // For a sign of life from the peer.
   Time give_up_at = kNever;      // On a receiver that is alive and takes nothing.
   Time in_doubt_since = kNever;  // When a channel was lost with messages in flight.
+  Time linger_until = kNever;    // Set by a Linger that has waited for it, until it makes progress.
   ibv_wc_status give_up_status = IBV_WC_RETRY_EXC_ERR;
 
   [[nodiscard]] const Path& path() const { return paths.front(); }
   [[nodiscard]] bool has_in_flight() const { return !unacked.empty() || !on_device.empty(); }
   [[nodiscard]] bool has_work() const { return !unsent.empty() || has_in_flight(); }
+  [[nodiscard]] bool refers_to(uint32_t lkey) const {
+    return std::ranges::any_of(std::array{&unsent, &unacked, &on_device}, [&](const WqeFifo* fifo) {
+      return std::any_of(fifo->begin(), fifo->end(),
+                         [&](const SendWqe& wqe) { return wqe.refers_to(lkey); });
+    });
+  }
   [[nodiscard]] bool needs_direct() const {
     return rendezvous_only ||
            (!unsent.empty() && (unsent.front().traits & (SendWqe::kRdma | SendWqe::kLarge)) != 0);

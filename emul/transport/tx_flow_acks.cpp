@@ -27,9 +27,9 @@ bool TxFlowTable::on_ack(FrameChannel& channel, const wire::Ack& ack) {
     progressed = true;
   }
   if (progressed) [[likely]] {
-    scheduler_.completed.push_back(flow.sender);
+    scheduler_.completed.push_back(flow.order);
     flow.stalls = 0;
-    flow.give_up_at = flow.in_doubt_since = kNever;
+    flow.give_up_at = flow.in_doubt_since = flow.linger_until = kNever;
     channel.carried = true;
   }
   if (ack.status != wire::Status::ok) return on_stop(flow, ack);
@@ -47,7 +47,7 @@ bool TxFlowTable::on_stop(TxFlow& flow, const wire::Ack& ack) {
   };
   // The receiver may have had more, on an earlier channel, than has been sent again.
   while (front_was_sent() && wire::precedes(flow.unsent.front().sequence, ack.sequence)) {
-    scheduler_.complete(flow.sender, flow.unsent.pop_front(), IBV_WC_SUCCESS);
+    scheduler_.complete(flow.order, flow.unsent.pop_front(), IBV_WC_SUCCESS);
   }
   if (front_was_sent()) {
     switch (ack.status) {
@@ -122,7 +122,7 @@ void TxFlowTable::leave_channel(TxFlow& flow) {
 // The next Open skips the WQE's sequence number.
 void TxFlowTable::fail_front(TxFlow& flow, ibv_wc_status status) {
   VERBSHIM_ASSERT(flow.unacked.empty());
-  scheduler_.complete(flow.sender, flow.unsent.pop_front(), status);
+  scheduler_.complete(flow.order, flow.unsent.pop_front(), status);
   flow.needs_open = true;
   if (flow.sender.stops_on_error) fail(flow, IBV_WC_WR_FLUSH_ERR);
 }
@@ -132,13 +132,13 @@ void TxFlowTable::fail(TxFlow& flow, ibv_wc_status status) {
   rewind(flow);
   flow.unsent.prepend(flow.on_device);
   for (; !flow.unsent.empty(); status = flow.sender.stops_on_error ? IBV_WC_WR_FLUSH_ERR : status) {
-    scheduler_.complete(flow.sender, flow.unsent.pop_front(), status);
+    scheduler_.complete(flow.order, flow.unsent.pop_front(), status);
   }
   List<TxFlow, Queued>::remove(flow);
   flow.enter(TxFlow::State::idle);
   flow.awaits_write = flow.paused = flow.resumable = false;
   flow.absent_ports = flow.silences = flow.stalls = 0;
-  flow.deadline = flow.give_up_at = flow.in_doubt_since = kNever;
+  flow.deadline = flow.give_up_at = flow.in_doubt_since = flow.linger_until = kNever;
   flow.retry_at = {};
   housekeeping_.request();
 }
@@ -165,8 +165,16 @@ void TxFlowTable::flush(TxEndpoint& sender) {
     if (peer.flow && peer.flow->has_work()) fail(*peer.flow, IBV_WC_WR_FLUSH_ERR);
   }
   ud_.abandon(sender);
-  sender.queue.flush();
-  scheduler_.completed.push_back(sender);
+  sender.order.flush();
+  scheduler_.completed.push_back(sender.order);
+}
+
+void TxFlowTable::discard(TxEndpoint& sender) {
+  flush(sender);
+  sender.queue.discard(sender.order);
+  for (auto& [key, peer] : sender.peers) {
+    if (peer.flow) sender.queue.discard(peer.flow->own_order);
+  }
 }
 
 }  // namespace verbshim

@@ -31,7 +31,8 @@ TxFlow& TxFlowTable::flow_to(TxEndpoint& sender, const Path& path, uint32_t numb
   Peer& peer = sender.peers[key];
   if (peer.flow_id == 0) peer.flow_id = next_flow_id_++;
   if (!peer.flow) {
-    peer.flow = std::make_unique<TxFlow>(sender, peer, key, path);
+    peer.flow = std::make_unique<TxFlow>(sender, sender.orders_per_peer ? nullptr : &sender.order,
+                                         peer, key, path);
     flows_.push_back(*peer.flow);
   }
   add_path(*peer.flow, path);
@@ -112,7 +113,7 @@ void TxFlowTable::on_channel_lost(FrameChannel& channel) {
     // Nobody knows whether RDMA in flight has run, so it is never tried again.
     if (!flow->on_device.empty() && flow->sender.stops_on_error) fail(*flow, IBV_WC_RETRY_EXC_ERR);
     while (!flow->on_device.empty()) {
-      scheduler_.complete(flow->sender, flow->on_device.pop_front(), IBV_WC_RETRY_EXC_ERR);
+      scheduler_.complete(flow->order, flow->on_device.pop_front(), IBV_WC_RETRY_EXC_ERR);
     }
     rewind(*flow);
     if (flow->has_work()) wait_for_channel(*flow);
@@ -159,6 +160,8 @@ void TxFlowTable::check_timers(TxFlow& flow, Time now) {
     schedule(flow);
   }
   if (flow.channel != nullptr || flow.has_work()) return;
+  // Its last completions are handed out at the end of this pass.
+  if (flow.own_order.oldest != nullptr) return housekeeping_.schedule(now);
 
   // A peer stays plain, or dead, for as long as the program sends to it.
   if (flow.state == TxFlow::State::plain || flow.failed) {

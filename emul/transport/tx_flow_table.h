@@ -63,6 +63,8 @@ class TxFlowTable {
   void give_up(TxFlow& flow, const char* why);
   // Completes all of the sender's WQEs as flushed.
   void flush(TxEndpoint& sender);
+  // The device lets go of them likewise, and they never complete.
+  void discard(TxEndpoint& sender);
 
  private:
   [[gnu::noinline]] void find_channel_for(TxFlow& flow);

@@ -5,7 +5,7 @@
 namespace verbshim {
 
 // Owns the lists of what a pool must do before the current verb returns, or soon after: channels
-// that may have a frame to send, acks that are delayed, and senders with completions to hand out.
+// that may have a frame to send, acks that are delayed, and WQEs with completions to hand out.
 // The pool's lock guards it.
 class TxScheduler {
  public:
@@ -16,13 +16,24 @@ class TxScheduler {
       : polling_(polling), housekeeping_(housekeeping) {}
 
   List<FrameChannel, ReadyToSend> ready;
-  List<TxEndpoint, HasCompletions> completed;
+  List<CompletionOrder, HasCompletions> completed;
   PollOutput* output = nullptr;  // The array of the poll that is under way, or an empty one.
+  bool lacks_frames = false;     // Some channel has waited for one, and the FrameBalancer watches.
 
-  void complete(TxEndpoint& sender, SendWqe& wqe, ibv_wc_status status) {
+  void complete(CompletionOrder& order, SendWqe& wqe, ibv_wc_status status) {
     wqe.status = status;
     wqe.done = true;
-    completed.push_back(sender);
+    completed.push_back(order);
+  }
+  // The channel's slab has no free frame.
+  [[gnu::noinline]] void await_frame(FrameChannel& channel) {
+    channel.ring.slab()->waiting.push_back(channel);
+    if (!std::exchange(lacks_frames, true)) housekeeping_.request();
+  }
+  void offer_frames(FrameSlab& slab) {
+    for (size_t left = slab.free(); left != 0 && !slab.waiting.empty(); --left) {
+      ready.push_back(slab.waiting.pop_front());
+    }
   }
   // Asks the peer for a frame. If it has gone, the device finds that out at once.
   void ping(FrameChannel& channel) {

@@ -29,7 +29,7 @@ void UdFallback::send() {
     }
     SendWqe& wqe = flow.unsent.pop_front();
     if (!flow.unsent.empty()) ready.push_back(flow);
-    if (const ibv_wc_status error = post(flow, wqe)) scheduler_.complete(flow.sender, wqe, error);
+    if (const ibv_wc_status error = post(flow, wqe)) scheduler_.complete(flow.order, wqe, error);
   }
 }
 
@@ -40,7 +40,7 @@ ibv_wc_status UdFallback::post(TxFlow& flow, SendWqe& wqe) {
   if (wqe.status != IBV_WC_SUCCESS) return wqe.status;
   if (const ibv_wc_status error = sender.queue.prepare_for_device(wqe)) return error;
   ibv_send_wr wr = wqe.to_wr(wqe.opcode);
-  wr.wr_id = FrameRing::wr_id(free_.back(), FrameRing::Work::datagram);
+  wr.wr_id = make_wr_id(free_.back(), WorkKind::datagram);
   if ((wqe.record.flags & wire::Message::kSolicited) != 0) wr.send_flags |= IBV_SEND_SOLICITED;
   wr.imm_data = wqe.record.immediate;
   wr.wr.ud = {flow.plain_ah.get(), flow.key.number, wqe.record.qkey};
@@ -61,11 +61,12 @@ UdFallback::Send UdFallback::release(uint32_t index) {
 }
 
 void UdFallback::on_completion(const ibv_wc& wc) {
-  if (sends_[FrameRing::index_of(wc)].sender == nullptr) return;
-  const auto [flow, sender] = release(FrameRing::index_of(wc));
+  if (sends_[index_of(wc)].sender == nullptr) return;
+  const auto [flow, sender] = release(index_of(wc));
   unblock(*sender);
   if (flow != nullptr && !flow->on_device.empty()) {
-    scheduler_.complete(*sender, flow->on_device.pop_front(), wc.status);
+    flow->linger_until = kNever;
+    scheduler_.complete(flow->order, flow->on_device.pop_front(), wc.status);
   }
 }
 

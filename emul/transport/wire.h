@@ -24,7 +24,7 @@ inline constexpr uint32_t kFrameBytes = kMaxEager + 256;
 inline constexpr uint32_t kMaxMessage = 1U << 30;  // Bytes.
 inline constexpr uint32_t kMaxStreams = 1024;      // On one connection, each way.
 inline constexpr uint32_t kMaxRts = 32;            // Unacknowledged, on one connection.
-inline constexpr uint8_t kMinDepth = 4;            // Receives that an end posts for frames.
+inline constexpr uint8_t kMinDepth = 4;            // Receives that an end keeps posted for frames.
 inline constexpr uint8_t kMaxDepth = 16;
 
 enum class Service : uint8_t { rd = 1, xrc = 2 };
@@ -256,10 +256,12 @@ std::span<const std::byte> bytes_of(const Handshake& handshake) {
 // Appends records to a frame, behind the room for its header. The caller checks room() first.
 class Writer {
  public:
-  explicit Writer(std::byte* frame) : begin_(frame), next_(frame + sizeof(FrameHeader)) {}
+  Writer(std::byte* frame, uint32_t capacity)
+      : begin_(frame), next_(frame + sizeof(FrameHeader)), end_(frame + capacity) {}
 
+  [[nodiscard]] const std::byte* begin() const { return begin_; }
   [[nodiscard]] uint32_t size() const { return static_cast<uint32_t>(next_ - begin_); }
-  [[nodiscard]] size_t room() const { return begin_ + kFrameBytes - next_; }
+  [[nodiscard]] size_t room() const { return end_ - next_; }
   [[nodiscard]] bool empty() const { return size() == sizeof(FrameHeader); }
   [[nodiscard]] std::byte* next() const { return next_; }
   void skip(size_t bytes) { next_ += bytes; }
@@ -273,6 +275,7 @@ class Writer {
  private:
   std::byte* begin_;
   std::byte* next_;
+  std::byte* end_;
 };
 
 }  // namespace verbshim::wire

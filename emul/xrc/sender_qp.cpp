@@ -37,8 +37,7 @@ ibv_qp_init_attr_ex& without_receives(ibv_qp_init_attr_ex& attr) {
 
 XrcSenderQp::XrcSenderQp(std::shared_ptr<Pool> pool, CompletionQueue& send_cq,
                          ibv_qp_init_attr_ex& attr)
-    : PooledSendQp(std::move(pool), wire::Service::xrc, send_cq, without_receives(attr)),
-      held_(queue.tail()) {
+    : PooledSendQp(std::move(pool), wire::Service::xrc, send_cq, without_receives(attr)) {
   proxy_.qp.recv_cq = nullptr;
   proxy_.qp.srq = nullptr;
   proxy_.qp.qp_num = number = next_number();
@@ -54,7 +53,8 @@ XrcSenderQp::~XrcSenderQp() {
 inline int XrcSenderQp::add(const ibv_send_wr& wr) {
   const bool simple = queue.is_simple(wr);
   if (const int error = simple ? 0 : queue.check(wr)) return error;
-  SendWqe& wqe = queue.add(wr, simple);
+  SendWqe& wqe = queue.add(order, wr, simple);
+  if (held_ == nullptr) held_ = &wqe;
   wqe.record.qkey = 0;
   wqe.target = wr.qp_type.xrc.remote_srqn;
   return 0;
@@ -70,17 +70,17 @@ inline void XrcSenderQp::end_post() {
   if (attr_.qp_state == IBV_QPS_ERR) [[unlikely]] {
     return enter_error();
   }
-  while (held_ != queue.tail()) {
+  while (held_ != nullptr) {
     if (last_flow == nullptr || last_flow->key.number != held_->target) [[unlikely]] {
-      if (&queue.front() != held_) return;
+      if (order.oldest != held_) return;
       try {
         pool_->transport().tx_flows.flow_to(*this, path_, held_->target);
       } catch (const std::exception&) {
-        return pool_->transport().scheduler.complete(*this, *held_, IBV_WC_LOC_QP_OP_ERR);
+        return pool_->transport().scheduler.complete(order, *held_, IBV_WC_LOC_QP_OP_ERR);
       }
     }
-    SendWqe& wqe = *std::exchange(held_, queue.after(held_));
-    pool_->transport().enqueue(*last_flow, wqe, held_ == queue.tail());
+    SendWqe& wqe = *std::exchange(held_, held_->later);
+    pool_->transport().enqueue(*last_flow, wqe, held_ == nullptr);
   }
 }
 
@@ -92,7 +92,7 @@ void XrcSenderQp::retired(ibv_wc_status error) {
 
 void XrcSenderQp::enter_error() {
   attr_.qp_state = attr_.cur_qp_state = IBV_QPS_ERR;
-  held_ = queue.tail();
+  held_ = nullptr;
   pool_->transport().tx_flows.flush(*this);
 }
 
@@ -133,7 +133,7 @@ void XrcSenderQp::modify(ibv_qp_attr& attr, int mask) {
     recv_qpn = attr.dest_qp_num;
   }
   if (attr_.qp_state == IBV_QPS_RESET) {
-    held_ = queue.tail();
+    held_ = nullptr;
     pool_->reset(static_cast<TxEndpoint&>(*this));
   }
   end_post();

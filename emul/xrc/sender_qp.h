@@ -23,7 +23,7 @@ class XrcSenderQp final : public PooledSendQp<XrcSenderQp> {
   void enter_error();
 
   Path path_;
-  SendWqe* held_;  // The first WQE that no flow has yet.
+  SendWqe* held_ = nullptr;  // The first WQE that no flow has yet, if there is one.
 };
 
 }  // namespace verbshim

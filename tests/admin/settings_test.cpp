@@ -66,18 +66,20 @@ TEST_F(Settings, EveryOptionHasItsKey) {
       "srq=always\nxrc=off\nrd=prefer\nsrq_min_buffer=1M\nsrq_budget=2G\nsrq_depth=full\n"
       "srq_full_budget=3K\nsrq_lend=off\nsrq_lend_min=5\npool_size=7\npool_ports=10-20\n"
       "pool_allow=10.0.0.0/8\npool_idle=2min\nrd_timeout=3s\nrd_linger=4ms\nlog=debug\n"
-      "cq_ex=off\nqp_ex=always\ncq_resize=off\ninline_data=always\nquery_qp=off");
+      "cq_ex=off\nqp_ex=always\ncq_resize=off\ninline_data=always\nquery_qp=off\nrd_completions="
+      "per_peer");
   // A new field of Options stops this from compiling until it has a setting and a line here.
   const auto& [srq, xrc, rd, cq_ex, qp_ex, cq_resize, inline_data, query_qp, min_buffer, budget,
-               depth, full_budget, lend, lend_min, pool_size, ports, allow, idle, timeout, linger] =
-      static_cast<const Options&>(resolved.values);
+               depth, full_budget, lend, lend_min, pool_size, ports, allow, idle, timeout, linger,
+               completions] = static_cast<const Options&>(resolved.values);
   EXPECT_TRUE(srq == Emulation::always && xrc == Emulation::off && rd == RdMode::prefer);
   EXPECT_TRUE(cq_ex == Emulation::off && qp_ex == Emulation::always && cq_resize == Emulation::off);
   EXPECT_TRUE(inline_data == Emulation::always && query_qp == Emulation::off);
   EXPECT_TRUE(min_buffer == 1048576 && budget == 2147483648 && full_budget == 3072);
   EXPECT_TRUE(depth == SrqDepth::full && lend == Emulation::off && lend_min == 5);
   EXPECT_TRUE(pool_size == 7 && ports.first == 10 && ports.last == 20);
-  EXPECT_TRUE(idle == 120s && timeout == 3s && linger == 4ms);
+  EXPECT_TRUE(idle == 120s && timeout == 3s && linger == 4ms &&
+              completions == RdCompletions::per_peer);
   EXPECT_TRUE(resolved.values.log == LogLevel::debug);
   const std::array<uint8_t, 16> mapped{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 10};
   EXPECT_TRUE(allow.size() == 1 && allow[0].address == mapped && allow[0].bits == 104);

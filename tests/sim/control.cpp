@@ -47,6 +47,7 @@ void reset(int devices, const Personality& personality) {
     each->link_up = true;
     each->holds_connects = false;
     each->next_qp_number = first_qp_number;
+    each->rc_qp_limit = INT64_MAX;
     each->usage.abandoned = 0;
   }
 }
@@ -87,6 +88,11 @@ int kill_connections(int count) {
   for (; killed < count && !victims.empty(); ++killed) {
     std::swap(victims[random_below(victims.size())], victims.back());
     raise(*victims.back(), IBV_EVENT_QP_FATAL);
+    // It may have been half-way through a message.
+    if (Ring<Receive>& shared = receives_of(*victims.back());
+        victims.back()->qp_base.srq != nullptr && !shared.empty()) {
+      shared.pop();
+    }
     fail(*victims.back());
     victims.pop_back();
   }
@@ -120,6 +126,11 @@ void set_locked_memory_limit(uint64_t bytes) {
   network().locked_limit = bytes;
 }
 
+void set_rc_qp_limit(int device, int64_t count) {
+  const Lock lock;
+  host(device).rc_qp_limit = count;
+}
+
 Usage usage(int device) {
   const Lock lock;
   return host(device).usage;
@@ -131,7 +142,7 @@ Usage usage() {
   for (const Host* each : network().hosts) {
     for (auto field :
          {&Usage::pds, &Usage::mrs, &Usage::ahs, &Usage::channels, &Usage::cqs, &Usage::qps,
-          &Usage::rc_qps, &Usage::cm_ids, &Usage::pinned_bytes, &Usage::abandoned}) {
+          &Usage::rc_qps, &Usage::srqs, &Usage::cm_ids, &Usage::pinned_bytes, &Usage::abandoned}) {
       sum.*field += each->usage.*field;
     }
   }

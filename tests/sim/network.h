@@ -30,6 +30,7 @@ struct Host : ibv_device {
   bool link_up = true;
   bool holds_connects = false;
   uint32_t next_qp_number = 0;
+  int64_t rc_qp_limit = 0;
   uint8_t next_key_tag = 0;
   std::map<uint32_t, Qp*> qps;
   Handles<Region*> keys;

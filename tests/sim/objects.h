@@ -121,6 +121,14 @@ struct Receive {
   Scatter buffers;
 };
 
+struct Srq : ibv_srq {
+  Ring<Receive> receives;
+  uint32_t capacity;
+  std::vector<Qp*> members;
+
+  bool release();
+};
+
 struct Send {
   ibv_send_wr wr;  // Its pointers to other requests and to SGEs are not used.
   Scatter buffers;
@@ -164,6 +172,10 @@ struct Qp : ibv_qp_ex {
 inline Cq& send_cq(Qp& qp) { return own<Cq>(qp.qp_base.send_cq); }
 inline Cq& recv_cq(Qp& qp) { return own<Cq>(qp.qp_base.recv_cq); }
 
+inline Ring<Receive>& receives_of(Qp& qp) {
+  return qp.qp_base.srq != nullptr ? own<Srq>(qp.qp_base.srq).receives : qp.receives;
+}
+
 // events.cpp
 void raise(ibv_context* context, const void* object, ibv_event_type type);
 void raise(Qp& qp, ibv_event_type type);
@@ -204,5 +216,6 @@ void add_cq_ops(Ops& ops);
 void add_qp_ops(Ops& ops);
 void add_posting_ops(Ops& ops);
 void add_query_ops(Ops& ops);
+void add_srq_ops(Ops& ops);
 
 }  // namespace sim

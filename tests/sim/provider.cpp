@@ -80,7 +80,8 @@ verbs_context* alloc_context(ibv_device* device, int command_fd, void* /*private
   {
     const Lock lock;
     if (fails("open_device")) return nullptr;
-    for (auto add : {add_memory_ops, add_cq_ops, add_qp_ops, add_posting_ops, add_query_ops}) {
+    for (auto add :
+         {add_memory_ops, add_cq_ops, add_qp_ops, add_posting_ops, add_query_ops, add_srq_ops}) {
       add(ops);
     }
   }

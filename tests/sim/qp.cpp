@@ -38,7 +38,7 @@ ibv_qp* create_qp_ex(ibv_context* context, ibv_qp_init_attr_ex* init) {
       (extended && (init->send_ops_flags & ~supported_send_ops(type)) != 0)) {
     return refuse(EOPNOTSUPP);
   }
-  if (init->srq != nullptr) die("create_qp was given an SRQ");
+  Srq* srq = init->srq != nullptr ? &own<Srq>(init->srq) : nullptr;
   if ((init->comp_mask & IBV_QP_INIT_ATTR_PD) == 0 || init->send_cq == nullptr ||
       init->recv_cq == nullptr || init->send_cq->context != context ||
       init->recv_cq->context != context || init->pd->context != context || !fits(init->cap)) {
@@ -46,8 +46,11 @@ ibv_qp* create_qp_ex(ibv_context* context, ibv_qp_init_attr_ex* init) {
   }
 
   Host& host = host_of(context);
+  if (type == IBV_QPT_RC && host.usage.rc_qps >= host.rc_qp_limit) return refuse(ENOMEM);
   Qp& qp = create<Qp, ibv_qp>(context);
   ibv_qp& base = qp.qp_base;
+  base.srq = srq;
+  if (srq != nullptr) srq->members.push_back(&qp);
   base.qp_context = init->qp_context;
   base.pd = init->pd;
   base.send_cq = init->send_cq;
@@ -240,6 +243,7 @@ bool Qp::release() {
   clear(*this);
   std::erase_if(network().multicast, [this](const auto& member) { return member.second == this; });
   if (async_events != 0) async_events -= state_of(qp_base.context).async_events.withdraw(this);
+  if (qp_base.srq != nullptr) std::erase(own<Srq>(qp_base.srq).members, this);
   host->qps.erase(qp_base.qp_num);
   --own<Pd>(qp_base.pd).users;
   --send_cq(*this).users;

@@ -30,7 +30,7 @@ int query_device(ibv_context* context, const ibv_query_device_ex_input* /*input*
   attr.max_sge = static_cast<int>(personality.max_recv_sge);
   attr.max_sge_rd = std::min(attr.max_sge, static_cast<int>(personality.max_read_sge));
   if (personality.srq_claim != SrqClaim::none) attr.max_srq = attr.max_srq_wr = 1024;
-  if (personality.srq_claim == SrqClaim::refused) attr.max_srq_sge = 1;
+  if (personality.srq_claim >= SrqClaim::refused) attr.max_srq_sge = 1;
   attr.max_cqe = max_cq_entries;
   attr.max_qp_rd_atom = attr.max_qp_init_rd_atom = personality.has_rc ? max_reads : 0;
   attr.atomic_cap = is_iwarp() ? IBV_ATOMIC_NONE : IBV_ATOMIC_HCA;
@@ -80,11 +80,6 @@ int query_gid(ibv_context* context, uint32_t port, uint32_t index, ibv_gid_entry
 void add_query_ops(Ops& ops) {
   ops.set(ops.slots.query_device_ex, query_device);
   ops.set(ops.slots.query_device_ex, query_port, 2);
-  if (network().personality.srq_claim != SrqClaim::none) {
-    ops.set(
-        ops.slots.context.ops._compat_create_srq,
-        +[](ibv_pd*, ibv_srq_init_attr*) -> ibv_srq* { return refuse(EINVAL); });
-  }
 }
 
 SIM_EXPORT __be64 ibv_get_device_guid(ibv_device* device) {

@@ -90,9 +90,9 @@ ibv_grh route_header(const Qp& sender, const ibv_ah_attr& path, uint64_t length)
 }
 
 void complete_receive(Qp& receiver, ibv_wc wc, bool solicited) {
-  wc.wr_id = receiver.receives.front().wr_id;
+  wc.wr_id = receives_of(receiver).front().wr_id;
   wc.qp_num = receiver.qp_base.qp_num;
-  receiver.receives.pop();
+  receives_of(receiver).pop();
   recv_cq(receiver).add({wc, &receiver, 0}, solicited ? Wakes::solicited : Wakes::any);
 }
 
@@ -138,11 +138,12 @@ ibv_wc_status receive_message(Qp& sender, Send& send, Qp& receiver) {
     grh = route_header(sender, send.datagram_path, send.length);
     message.add(reinterpret_cast<uint8_t*>(&grh), sizeof grh);
   }
-  if (receiver.receives.empty()) return IBV_WC_RNR_RETRY_EXC_ERR;
+  if (receives_of(receiver).empty()) return IBV_WC_RNR_RETRY_EXC_ERR;
   add_payload(message, sender, send);
   Memory target;
   ibv_pd* pd = receiver.qp_base.pd;
-  if (!target.add(pd, receiver.receives.front().buffers, IBV_ACCESS_LOCAL_WRITE, message.size())) {
+  if (!target.add(pd, receives_of(receiver).front().buffers, IBV_ACCESS_LOCAL_WRITE,
+                  message.size())) {
     return fail_receive(receiver, IBV_WC_LOC_PROT_ERR);
   }
   if (target.size() < message.size()) return fail_receive(receiver, IBV_WC_LOC_LEN_ERR);
@@ -165,7 +166,7 @@ uint8_t* open_remote(Qp& receiver, const ibv_sge& range, unsigned access) {
 ibv_wc_status read_or_write(Qp& sender, Send& send, Qp& receiver) {
   const bool reads = send.wr.opcode == IBV_WR_RDMA_READ;
   const bool notifies = send.wr.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
-  if (notifies && receiver.receives.empty()) return IBV_WC_RNR_RETRY_EXC_ERR;
+  if (notifies && receives_of(receiver).empty()) return IBV_WC_RNR_RETRY_EXC_ERR;
   if (send.length != 0) {
     const ibv_sge range{send.wr.wr.rdma.remote_addr, static_cast<uint32_t>(send.length),
                         send.wr.wr.rdma.rkey};

@@ -23,8 +23,8 @@ enum class Reset {
   is_ignored,  // From RTS on.
 };
 
-// What the device says about SRQs. It never makes one.
-enum class SrqClaim { none, without_sges, refused };
+// What the device says about SRQs. Only with `honest` does it make one.
+enum class SrqClaim { none, without_sges, refused, honest };
 
 struct Personality {
   const char* name = "plain";
@@ -84,6 +84,9 @@ inline constexpr Personality ionic{.name = "ionic",
                                    .resizes_cq = false,
                                    .creates_qp_through_ex = true,
                                    .purges_completions = true};
+// A queue pair that is killed on this one takes one of its SRQ's receives with it.
+inline constexpr Personality with_srq{
+    .name = "with_srq", .srq_claim = SrqClaim::honest, .purges_completions = true};
 inline constexpr std::array personalities{plain, iwarp, irdma, erdma, mana, ionic};
 
 // Offers sim0, sim1, ... from now on, and clears all faults, limits and totals. Every context must
@@ -125,6 +128,9 @@ void hold_connects(int device, bool on);
 // Registrations past this many bytes, on all devices together, fail with ENOMEM.
 void set_locked_memory_limit(uint64_t bytes);
 
+// RC queue pairs past this many on the device fail with ENOMEM.
+void set_rc_qp_limit(int device, int64_t count);
+
 struct Usage {
   int64_t pds = 0;
   int64_t mrs = 0;
@@ -133,6 +139,7 @@ struct Usage {
   int64_t cqs = 0;
   int64_t qps = 0;
   int64_t rc_qps = 0;
+  int64_t srqs = 0;
   int64_t cm_ids = 0;
   int64_t pinned_bytes = 0;
   int64_t abandoned = 0;  // Objects that were still alive when their context was closed.

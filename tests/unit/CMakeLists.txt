@@ -8,7 +8,9 @@ add_executable(unit_tests
   process_test.cpp rd_address_test.cpp rd_swarm_test.cpp rigs.cpp simulator_test.cpp
   srq_device_test.cpp srq_model_test.cpp swarm.cpp wire_fuzz_test.cpp
   pool/acceptor_test.cpp pool/connection_cache_test.cpp pool/connector_test.cpp
+  pool/frame_supply_test.cpp pool/ports_test.cpp
   pool/frame_writer_test.cpp pool/linger_test.cpp pool/mock_peer.cpp pool/rx_flow_table_test.cpp
+  pool/send_queue_test.cpp
   pool/slot_arbiter_test.cpp pool/transport_test.cpp pool/tx_flow_table_test.cpp
   pool/ud_fallback_test.cpp pool/watchdog_test.cpp)
 target_link_libraries(unit_tests PRIVATE
@@ -35,7 +37,7 @@ unit_test(simulator Simulator.*)
 unit_test(srq Srq*)
 foreach(engine Srq Rd Xrc)
   string(TOLOWER ${engine} name)
-  unit_test(failing_call.${name} FailingCall.*In${engine}/*)
+  unit_test(failing_call.${name} FailingCall*.*In${engine}/*)
 endforeach()
 unit_test(threads Threads.*)
 unit_test(process Process.*)

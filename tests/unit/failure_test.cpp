@@ -56,6 +56,10 @@ class FailingCall : public PersonalityTest {
 INSTANTIATE_TEST_SUITE_P(, FailingCall, testing::Values(sim::plain, sim::erdma),
                          testing::PrintToStringParamName());
 
+using FailingCallWithSrq = FailingCall;
+INSTANTIATE_TEST_SUITE_P(, FailingCallWithSrq, testing::Values(sim::with_srq),
+                         testing::PrintToStringParamName());
+
 void use_srq() {
   SrqRig rig(4);
   rig.post(2);
@@ -94,6 +98,7 @@ void use_xrc() {
 
 TEST_P(FailingCall, InSrq) { sweep(use_srq); }
 TEST_P(FailingCall, InRd) { sweep(use_rd); }
+TEST_P(FailingCallWithSrq, InRd) { sweep(use_rd); }
 TEST_P(FailingCall, InXrc) { sweep(use_xrc); }
 TEST_P(FailingCall, ThatReleasesInSrq) { sweep(use_srq, sim::fail_release); }
 TEST_P(FailingCall, ThatReleasesInRd) { sweep(use_rd, sim::fail_release); }

@@ -10,8 +10,9 @@ namespace sim {
 
 void PrintTo(const Usage& usage, std::ostream* out) {
   *out << usage.pds << " PDs, " << usage.mrs << " MRs, " << usage.ahs << " AHs, " << usage.channels
-       << " channels, " << usage.cqs << " CQs, " << usage.qps << " QPs, " << usage.cm_ids
-       << " CM ids, " << usage.pinned_bytes << " bytes pinned, " << usage.abandoned << " abandoned";
+       << " channels, " << usage.cqs << " CQs, " << usage.qps << " QPs, " << usage.srqs << " SRQs, "
+       << usage.cm_ids << " CM ids, " << usage.pinned_bytes << " bytes pinned, " << usage.abandoned
+       << " abandoned";
 }
 
 void PrintTo(const Personality& personality, std::ostream* out) { *out << personality.name; }

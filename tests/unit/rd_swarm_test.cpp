@@ -104,6 +104,7 @@ INSTANTIATE_TEST_SUITE_P(
                     Trial{"pool_of_1", sim::plain, 6, 2, 1, 20'000, 500, 2, true},
                     Trial{"pool_of_2", sim::irdma, 8, 2, 2, 20'000, 500, 2, true},
                     Trial{"pool_of_4", sim::mana, 16, 2, 4, 20'000, 1000, 2, true},
+                    Trial{"device_srq", sim::with_srq, 8, 2, 4, 20'000, 2000, 2, true},
                     Trial{"iwarp", sim::erdma, 8, 2, 4, 20'000, 1000, 2, true},
                     Trial{"endpoints_4096", sim::plain, 256, 16, 8, 200, 8192, 2, true}),
     testing::PrintToStringParamName());

@@ -7,19 +7,19 @@ using Channel = RecordedChannel;
 
 TEST_F(Channel, ReturnsCreditOnlyWhenThePeerHasLessThanHalf) {
   for (const bool is_due : {false, false, true}) {
-    ring_.take_frame();
+    ring_.take_frame({});
     ring_.post_frame_receive();
     EXPECT_EQ(channel_.is_frame_due(), is_due);
   }
-  ASSERT_TRUE(channel_.send_frame(4));
+  ASSERT_TRUE(send_empty_frame());
   EXPECT_EQ(posted_.headers.back().posted, kDepth + 3);
   EXPECT_FALSE(channel_.is_frame_due());
 }
 
 TEST_F(Channel, SendsAPingOnceAndClosingInEveryFrame) {
   channel_.flags = wire::FrameHeader::kPing | wire::FrameHeader::kClosing;
-  channel_.send_frame(4);
-  channel_.send_frame(4);
+  send_empty_frame();
+  send_empty_frame();
   EXPECT_EQ(posted_.headers[0].flags, wire::FrameHeader::kPing | wire::FrameHeader::kClosing);
   EXPECT_EQ(posted_.headers[1].flags, wire::FrameHeader::kClosing);
 }
@@ -36,7 +36,7 @@ TEST_F(Channel, HoldsDataBackAfterFourUnansweredFramesUnlessItFillsOne) {
 
 TEST_F(Channel, BreaksAndWakesTheThreadWhenTheDeviceRefuses) {
   posted_.error = ENOMEM;
-  EXPECT_FALSE(channel_.send_frame(4));
+  EXPECT_FALSE(send_empty_frame());
   EXPECT_TRUE(channel_.is_broken());
   EXPECT_EQ(wakes_, 1);
 }

@@ -19,14 +19,17 @@ class RecordedChannel : public testing::Test {
   };
 
   void SetUp() override {
-    FrameRing::Resources made;
-    made.frames.emplace(device_, &pd_, size_t{2} * kDepth * wire::kFrameBytes);
-    made.qp = Owned<ibv_qp>(&qp_, {[](ibv_qp*) { return 0; }});
+    FrameSlab::Chunks chunk;
+    chunk.emplace_back(device_, &pd_, FrameSlab::kChunkBytes);
+    slab_.add(chunk);
+    ring_.attach(slab_, nullptr);
     qp_.qp_context = &posted_;
-    ASSERT_TRUE(ring_.start(std::move(made)));
+    ASSERT_TRUE(ring_.start(Owned<ibv_qp>(&qp_, {[](ibv_qp*) { return 0; }})));
     ASSERT_TRUE(ring_.take_credit(kDepth));
     channel_.enter(FrameChannel::State::open);
   }
+
+  bool send_empty_frame() { return channel_.send_frame(ring_.short_frame()); }
 
   static DeviceOps recording_ops() {
     DeviceOps ops{};
@@ -59,7 +62,8 @@ class RecordedChannel : public testing::Test {
   Device device_{&context_, recording_ops()};
   int wakes_ = 0;
   Housekeeping housekeeping_{[this] { ++wakes_; }};
-  FrameChannel channel_{device_, housekeeping_, 0, kDepth};
+  FrameSlab slab_;
+  FrameChannel channel_{device_, housekeeping_, 0};
   FrameRing& ring_ = channel_.ring;
 };
 

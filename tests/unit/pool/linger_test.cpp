@@ -33,5 +33,24 @@ TEST_F(PoolLinger, DestroyWaitsNoLongerThanTheSetting) {
   EXPECT_EQ(destroyed.wait_for(20s), std::future_status::ready);
 }
 
+TEST_F(PoolLinger, ManyQueuePairsOfManyContextsWaitOnce) {
+  const ScopedEnv linger("VERBSHIM_RD_LINGER", "1s");
+  const ManualClock clock;
+  const Datagrams without_receives(1);
+  std::deque<Datagrams> senders;
+  for (int i = 0; i < 8; ++i) {
+    const Datagrams& sender = senders.emplace_back(0);
+    const Ah ah = sender.node.device.make_ah(without_receives.node.device.gid());
+    post_send(sender.qp.get(),
+              {.sge = sender.node.slot(0, 8), .ah = ah.get(), .qpn = without_receives.qp->qp_num});
+  }
+  const auto destroyed = std::async(std::launch::async, [&] { senders.clear(); });
+  EXPECT_EQ(destroyed.wait_for(500ms), std::future_status::timeout);
+  clock.advance(1s);
+  EXPECT_EQ(destroyed.wait_for(20s), std::future_status::ready);
+  // If that has failed, this lets the test end.
+  while (destroyed.wait_for(1ms) != std::future_status::ready) clock.advance(1s);
+}
+
 }  // namespace
 }  // namespace verbshim::test

@@ -1,6 +1,7 @@
 #include <future>
 
 #include "tests/unit/pool/mock_peer.h"
+#include "tests/unit/swarm.h"
 
 namespace verbshim::test {
 namespace {
@@ -49,6 +50,66 @@ TEST_F(PoolSlots, RequestThatGetsNoSlotInTimeIsToldThatThePoolIsBusy) {
   EXPECT_EQ(wire::parse<wire::Answer>(std::as_bytes(std::span(reply))).value().status,
             wire::Status::busy);
 }
+
+// The parameter says whether the silent peers send the first frame, which opens their connections.
+class PoolOfSilentPeers : public PoolTest, public testing::WithParamInterface<bool> {};
+
+TEST_P(PoolOfSilentPeers, MakeWayForANewcomerAndLeaveABusyFlowAlone) {
+  constexpr int kSlots = 8;
+  const ScopedEnv ports("VERBSHIM_POOL_PORTS", "20480-20483");
+  const ScopedEnv pool("VERBSHIM_POOL_SIZE", std::to_string(kSlots));
+  sim::reset(4);
+  const ManualClock clock;
+  Swarm swarm(3, 1);
+  const auto carry = [&] {
+    swarm.send(1, 0);
+    swarm.drain();
+  };
+  carry();
+
+  const Device mock("sim3");
+  struct Silent {
+    MockLink link;
+    CmPeer cm{3, RDMA_PS_IB};
+    explicit Silent(const Device& device) : link(device) {}
+  };
+  std::deque<Silent> peers;
+  const uint32_t target = swarm.qp(0)->qp_num;
+  for (uint64_t id = 1; id <= 3 * kSlots; ++id) {
+    Silent& peer = peers.emplace_back(mock);
+    peer.cm.request(peer.link.qp(), 0, 20480 + target % 4,
+                    encoded(wire::Hello{.pool = id,
+                                        .source_incarnation = id,
+                                        .source = 100 + uint32_t(id),
+                                        .target = target,
+                                        .timeout_ms = 4000,
+                                        .depth = MockLink::kDepth}));
+    peer.link.post_receives();
+  }
+  swarm.send(2, 0);
+  const uint64_t before = swarm.received();
+  uint64_t carried = 0;
+  for (; swarm.received() == before + carried; ++carried) {
+    ASSERT_LT(carried, 500) << "the newcomer has waited for a second";
+    for (Silent& peer : peers) {
+      if (!GetParam() || !peer.cm.has_event() ||
+          peer.cm.next_event().type != RDMA_CM_EVENT_CONNECT_RESPONSE)
+        continue;
+      // The pool may hang up at any moment.
+      if (error_of([&] { peer.cm.establish(peer.link.qp()); }) == 0)
+        peer.link.send(peer.link.header(0));
+    }
+    // Time stands still meanwhile, so this would not end if the flow had lost its connection.
+    swarm.send(1, 0);
+    for (Deadline deadline; swarm.received() <= before + carried; deadline.pause("the busy flow"))
+      swarm.poll();
+    clock.advance(2ms);
+    swarm.poll();
+  }
+  swarm.drain();
+}
+
+INSTANTIATE_TEST_SUITE_P(, PoolOfSilentPeers, testing::Bool());
 
 }  // namespace
 }  // namespace verbshim::test
