@@ -4,6 +4,9 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <climits>
+#include <memory>
+
 namespace verbshim {
 namespace {
 
@@ -21,7 +24,8 @@ void watch_forks() {
       pthread_atfork([] { registries.lock(); }, [] { registries.unlock(); },
                      [] {
                        ++forks;
-                       registries.unlock();
+                       // Its waiters have stayed in the parent.
+                       std::construct_at(&registries);
                      });
 }
 
@@ -36,14 +40,31 @@ void Lock::wait() noexcept {
       return;
     }
   }
-  while (state_.exchange(kContended, std::memory_order_acquire) != kFree) {
-    futex(state_, FUTEX_WAIT_PRIVATE, kContended);
+  bool has_slept = false;
+  bool is_heir = false;
+  for (int state = state_.load(std::memory_order_relaxed);;) {
+    if (state == kFree || (is_heir && (state & kHandedOver) != 0)) {
+      if (state_.compare_exchange_weak(state, kContended, std::memory_order_acquire)) return;
+      continue;
+    }
+    if (state <= kContended) {
+      const int marked = has_slept ? kContended | kHasHeir : kContended;
+      if (!state_.compare_exchange_weak(state, marked, std::memory_order_relaxed)) continue;
+      state = marked;
+      is_heir = has_slept;
+    }
+    futex(state_, FUTEX_WAIT_PRIVATE, state);
+    has_slept = true;
+    state = state_.load(std::memory_order_relaxed);
   }
 }
 
 int Lock::wake(int result) noexcept {
-  state_.store(kFree, std::memory_order_release);
-  futex(state_, FUTEX_WAKE_PRIVATE, 1);
+  int state = state_.load(std::memory_order_relaxed);
+  while (!state_.compare_exchange_weak(state, (state & kHasHeir) != 0 ? kHandedOver : kFree,
+                                       std::memory_order_release, std::memory_order_relaxed)) {
+  }
+  futex(state_, FUTEX_WAKE_PRIVATE, (state & kHasHeir) != 0 ? INT_MAX : 1);
   return result;
 }
 

@@ -55,6 +55,11 @@ class Lock {
   static constexpr int kFree = 0;
   static constexpr int kHeld = 1;
   static constexpr int kContended = 2;
+  // A waiter that wakes to find the lock taken again becomes its heir, and the next unlock hands it
+  // over. Otherwise a poller on the same CPU could keep it waiting, and pay for a wake at each
+  // unlock.
+  static constexpr int kHasHeir = 4;
+  static constexpr int kHandedOver = 8;
 
   [[gnu::cold]] void wait() noexcept;
   [[gnu::cold]] int wake(int result) noexcept;
