@@ -46,4 +46,14 @@ inline int errno_of(const std::exception& error) {
   return system != nullptr ? system->code().value() : ENOMEM;
 }
 
+// For a step of a clean-up that must go on whatever happens.
+template <typename Step>
+void attempt(Step step) noexcept {
+  try {
+    step();
+  } catch (const std::exception&) {
+    // The caller says what can be lost.
+  }
+}
+
 }  // namespace verbshim

@@ -8,8 +8,6 @@
 #include <string>
 #include <vector>
 
-#include <algorithm>
-#include <vector>
 #include "common/counter_file.h"
 #include "common/descriptor.h"
 #include "common/lock.h"

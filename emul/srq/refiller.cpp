@@ -55,9 +55,11 @@ bool Refiller::post(Member& member, Slot& slot) {
   return false;
 }
 
-[[gnu::noinline]] void Refiller::retry_repost(Slot& slot) noexcept {
+[[gnu::noinline]] void Refiller::retry_repost(Slot& slot) noexcept try {
   --slot.member->posted;
   recycle(slot);
+} catch (const std::exception&) {
+  // Only the event of a member that has failed can be lost here.
 }
 
 void Refiller::repost_chain(Slot& first) {

@@ -28,13 +28,14 @@ StagedQp::StagedQp(ReceiveQueue& queue, CompletionQueue& recv_cq, ibv_qp_init_at
 }
 
 StagedQp::~StagedQp() {
+  // Only a lack of memory to raise an event throws here, and the member must go all the same.
   if (qp_) {
-    receiver_.pause(member_);
+    attempt([this] { receiver_.pause(member_); });
     qp_.reset();
-    receiver_.reclaim(member_, true);
+    attempt([this] { receiver_.reclaim(member_, true); });
   }
   receiver_.ctx().events->remove_proxy(member_.qp, &proxy_);
-  receiver_.leave(member_);
+  attempt([this] { receiver_.leave(member_); });
 }
 
 // The step runs without the queue's lock: vendors lock the send CQ to clean it, and a thread that

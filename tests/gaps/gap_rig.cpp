@@ -18,7 +18,8 @@ GapRig::GapRig()
 
 GapRig::Connection& GapRig::connect(const QpSpec& near) {
   const QpSpec far{.send_cq = peer_cq.get(), .recv_depth = 512};
-  Connection& made = connections_.emplace_back(make_qp(device.pd(), near), make_qp(peer.pd(), far));
+  Connection& made =
+      connections_.emplace_back(Connection{make_qp(device.pd(), near), make_qp(peer.pd(), far)});
   if (switchboard_) {
     switchboard_->connect(made.near.get(), made.far.get());
   } else {

@@ -397,7 +397,7 @@ void EventChannel::add(CmId& owner, const CmId& id, Event type, int status,
   // A request has no owner in the program until it is accepted.
   if (owner.user_id == 0) return;
   const bool was_empty = events_.empty();
-  rdma_ucm_event_resp& event = events_.emplace_back(&owner).event;
+  rdma_ucm_event_resp& event = events_.emplace_back(Queued{&owner, {}}).event;
   event.uid = owner.user_id;
   event.id = id.handle;
   event.event = type;

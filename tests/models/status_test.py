@@ -26,7 +26,9 @@ def cells(line: str) -> list[str]:
 
 def status_of(verbshim: str) -> dict[str, dict[str, str]]:
     environment = {**os.environ, "VERBSHIM_RD": "prefer"}
-    run = subprocess.run([verbshim, "status", "--json"], env=environment, capture_output=True)
+    run = subprocess.run(
+        [verbshim, "status", "--json"], env=environment, capture_output=True, check=False
+    )
     device: dict[str, dict[str, str]] = json.loads(run.stdout)["devices"][0]
     return device
 

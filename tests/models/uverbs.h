@@ -13,8 +13,8 @@ class Uverbs final : public File {
   explicit Uverbs(Host& host) : host_(host) {}
   ~Uverbs() override;
 
-  int write(std::span<const uint8_t> command) override;
-  int ioctl(ib_uverbs_ioctl_hdr& call) override;
+  int write(std::span<const uint8_t> bytes) override;
+  int ioctl(ib_uverbs_ioctl_hdr& header) override;
   [[nodiscard]] Host* doorbells() const override { return &host_; }
 
   struct Command;

@@ -14,9 +14,10 @@ struct Destroyer {
   void operator()(T* object) const {
     if constexpr (std::is_void_v<decltype(Destroy(object))>) {
       Destroy(object);
-    } else if (Destroy(object) == EIO) {
+    } else {
       // The simulated device can be told to refuse once.
-      Destroy(object);
+      for (int tries = 0; tries < 2 && Destroy(object) == EIO; ++tries) {
+      }
     }
   }
 };

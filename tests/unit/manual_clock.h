@@ -11,7 +11,7 @@ class ManualClock {
   ManualClock();
   ManualClock(const ManualClock&) = delete;
   ManualClock& operator=(const ManualClock&) = delete;
-  ~ManualClock();
+  ~ManualClock();  // NOLINT(bugprone-exception-escape): a failure should end the tests.
 
   // Both return once the plugin's background thread, if there is one, has nothing that is due.
   void advance(std::chrono::nanoseconds span) const;
