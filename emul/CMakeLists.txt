@@ -17,6 +17,8 @@ add_library(verbshim_emul STATIC
   qp/queue_pair.cpp
   qp/work_batch.cpp
   cm/connection_manager.cpp
+  cm/infiniband.cpp
+  cm/listeners.cpp
   srq/bounce_allocator.cpp
   srq/bounce_pool.cpp
   srq/bounce_receiver.cpp
@@ -37,11 +39,16 @@ add_library(verbshim_emul STATIC
   srq/staging_budget.cpp
   srq/staging_controller.cpp
   srq/write_marks.cpp
+  transport/datagram_path.cpp
+  transport/datagram_peers.cpp
+  transport/datagram_socket.cpp
   transport/frame_channel.cpp
   transport/frame_ring.cpp
   transport/frame_slab.cpp
   transport/frame_writer.cpp
   transport/grh.cpp
+  transport/raw_receiver.cpp
+  transport/raw_sender.cpp
   transport/rendezvous.cpp
   transport/rx_flow_table.cpp
   transport/send_queue.cpp
@@ -52,6 +59,7 @@ add_library(verbshim_emul STATIC
   pool/acceptor.cpp
   pool/connection_cache.cpp
   pool/connector.cpp
+  pool/datagram_setup.cpp
   pool/frame_balancer.cpp
   pool/frame_supply.cpp
   pool/linger.cpp
@@ -63,6 +71,7 @@ add_library(verbshim_emul STATIC
   xrc/domain_locator.cpp
   xrc/sender_qp.cpp
   xrc/target_table.cpp
+  xrc/window_queue.cpp
   xrc/xrc_srq.cpp)
 target_include_directories(verbshim_emul SYSTEM PUBLIC ${rdmacm_INCLUDE_DIRS})
 target_link_libraries(verbshim_emul

@@ -48,9 +48,9 @@ DeviceOps data_hooks() {
   return ops;
 }
 
-// A program that picks XRC by itself must not be led where it cannot work. The pool does not
-// connect over InfiniBand, and on iWARP such programs use rdma_cm, whose kernel half wants real
-// queue pairs.
+// A program that picks XRC by itself must not be led where it cannot work. On InfiniBand the
+// pool has run only on a model, and on iWARP such programs use rdma_cm, whose kernel half wants
+// real queue pairs.
 bool pool_suits(const Device& device) {
   ibv_port_attr port{};
   return !device.is_iwarp() && ibv_query_port(device.context(), 1, &port) == 0 &&

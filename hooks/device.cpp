@@ -1,4 +1,6 @@
 // Hooks on the context as a whole, and on protection domains.
+#include <dlfcn.h>
+
 #include <cstdlib>
 
 #include "hooks/boundary.h"
@@ -10,11 +12,34 @@ namespace {
 // Each SRQ in use takes a CQ and a descriptor.
 constexpr int kMaxSrqs = 65536;
 
+// From 1.21 on, libfabric makes an XRC queue pair on an RDMA CM id that has no device yet. That
+// fails inside librdmacm, on any adapter, and libfabric then retries without end.
+bool has_libfabric_with_broken_xrc() {
+  constexpr uint32_t kFirstBroken = 1 << 16 | 21;
+  void* library = dlopen("libfabric.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  if (library == nullptr) return false;
+  const auto version = reinterpret_cast<uint32_t (*)()>(dlsym(library, "fi_version"));
+  const bool is_broken = version != nullptr && version() >= kFirstBroken;
+  dlclose(library);
+  return is_broken;
+}
+
 // Told to share a receive queue, libfabric lists a device with XRC as two domains that cannot talk
 // to each other, and Open MPI spreads its ranks over all that are listed.
-bool xrc_would_split_a_job(const Options& options) {
-  return options.xrc == Emulation::automatic && secure_getenv("FI_OFI_RXM_USE_SRX") != nullptr &&
-         secure_getenv("FI_VERBS_PREFER_XRC") == nullptr;
+bool xrc_would_break_libfabric(const DeviceContext& ctx) {
+  if (ctx.options.xrc != Emulation::automatic || secure_getenv("FI_OFI_RXM_USE_SRX") == nullptr) {
+    return false;
+  }
+  if (secure_getenv("FI_VERBS_PREFER_XRC") == nullptr) return true;
+  if (!has_libfabric_with_broken_xrc()) return false;
+  static std::atomic<bool> warned{false};
+  if (!warned.exchange(true)) {
+    log(LogLevel::warn,
+        "%s: XRC is not offered, because libfabric 1.21 and later cannot connect over it; "
+        "xrc = always offers it all the same",
+        ctx.device.name());
+  }
+  return true;
 }
 
 // On iWARP each member is staged as deeply as its whole SRQ, which takes more memory than a private
@@ -32,7 +57,7 @@ int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input
   return returning_errno([&] {
     const Context::Features& features = state.features();
     ibv_device_attr& limits = attr->orig_attr;
-    if (features.xrc && !xrc_would_split_a_job(state.ctx.options)) {
+    if (features.xrc && !xrc_would_break_libfabric(state.ctx)) {
       limits.device_cap_flags |= IBV_DEVICE_XRC;
     }
     if (features.srq) {

@@ -80,7 +80,17 @@ int attach_mcast(ibv_qp* qp, const ibv_gid* gid, uint16_t lid) {
 int bind_mw(ibv_qp* qp, ibv_mw* mw, ibv_mw_bind* bind) {
   const QpProxy* proxy = QpProxy::of(qp);
   ibv_qp* real = proxy != nullptr ? proxy->owner->sender() : qp;
-  return real != nullptr ? vendor_of(qp).bind_mw(real, mw, bind) : EOPNOTSUPP;
+  if (real != nullptr) return vendor_of(qp).bind_mw(real, mw, bind);
+  if (qp->qp_type != IBV_QPT_XRC_SEND) return EOPNOTSUPP;
+  ibv_send_wr wr{};
+  wr.wr_id = bind->wr_id;
+  wr.opcode = IBV_WR_BIND_MW;
+  wr.send_flags = bind->send_flags;
+  wr.bind_mw = {mw, ibv_inc_rkey(mw->rkey), bind->bind_info};
+  ibv_send_wr* bad = nullptr;
+  const int error = proxy->owner->post_send(&wr, &bad);
+  if (error == 0) mw->rkey = wr.bind_mw.rkey;
+  return error;
 }
 
 // Data that the plugin copies does not land in the order in which it was sent.

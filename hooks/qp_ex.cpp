@@ -62,6 +62,15 @@ void add_builders(ibv_qp_ex& ex) {
   ex.wr_atomic_fetch_add = [](Qp qp, uint32_t rkey, uint64_t address, uint64_t add) {
     begin(qp, IBV_WR_ATOMIC_FETCH_AND_ADD).wr.atomic = {address, add, 0, rkey};
   };
+  ex.wr_send_inv = [](Qp qp, uint32_t rkey) {
+    begin(qp, IBV_WR_SEND_WITH_INV).invalidate_rkey = rkey;
+  };
+  ex.wr_local_inv = [](Qp qp, uint32_t rkey) {
+    begin(qp, IBV_WR_LOCAL_INV).invalidate_rkey = rkey;
+  };
+  ex.wr_bind_mw = [](Qp qp, ibv_mw* window, uint32_t rkey, const ibv_mw_bind_info* target) {
+    begin(qp, IBV_WR_BIND_MW).bind_mw = {window, rkey, *target};
+  };
   ex.wr_set_xrc_srqn = [](Qp qp, uint32_t number) {
     batch_of(qp).current().wr.qp_type.xrc.remote_srqn = number;
   };
@@ -105,20 +114,14 @@ void check_send_ops(const ibv_qp_init_attr_ex& attr, uint64_t supported) {
 }  // namespace
 
 void check_pooled_send_ops(const Device& device, const ibv_qp_init_attr_ex& attr) {
-  check_send_ops(attr, reliable_ops(device));
+  check_send_ops(attr,
+                 reliable_ops(device) | (attr.qp_type == IBV_QPT_UD ? 0 : window_ops(device)));
 }
 
 void check_direct_send_ops(const Device& device, const ibv_qp_init_attr_ex& attr) {
   if (attr.qp_type == IBV_QPT_UD) return check_send_ops(attr, kSendOps);
-  uint64_t ops = attr.qp_type == IBV_QPT_RC ? reliable_ops(device) : kSendOps | kWriteOps;
-  const unsigned flags = device.limits().device_cap_flags;
-  const bool has_windows =
-      (flags & (IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B)) != 0;
-  if (has_windows) ops |= IBV_QP_EX_WITH_BIND_MW;
-  if (has_windows || (flags & IBV_DEVICE_MEM_MGT_EXTENSIONS) != 0) {
-    ops |= IBV_QP_EX_WITH_LOCAL_INV | IBV_QP_EX_WITH_SEND_WITH_INV;
-  }
-  check_send_ops(attr, ops);
+  const uint64_t ops = attr.qp_type == IBV_QPT_RC ? reliable_ops(device) : kSendOps | kWriteOps;
+  check_send_ops(attr, ops | window_ops(device));
 }
 
 void add_pooled_builders(const Platform& platform, QpProxy& proxy,
@@ -151,15 +154,6 @@ void add_direct_builders(const Platform& platform, const DeviceOps& vendor, QpPr
   ex.wr_complete = [](Qp qp) { return batch_of(qp).post(); };
   ex.wr_set_ud_addr = [](Qp qp, ibv_ah* ah, uint32_t qp_num, uint32_t qkey) {
     batch_of(qp).current().wr.wr.ud = {ah, qp_num, qkey};
-  };
-  ex.wr_send_inv = [](Qp qp, uint32_t rkey) {
-    begin(qp, IBV_WR_SEND_WITH_INV).invalidate_rkey = rkey;
-  };
-  ex.wr_local_inv = [](Qp qp, uint32_t rkey) {
-    begin(qp, IBV_WR_LOCAL_INV).invalidate_rkey = rkey;
-  };
-  ex.wr_bind_mw = [](Qp qp, ibv_mw* window, uint32_t rkey, const ibv_mw_bind_info* target) {
-    begin(qp, IBV_WR_BIND_MW).bind_mw = {window, rkey, *target};
   };
   mark_extended(platform, proxy);
 }

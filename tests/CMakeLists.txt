@@ -3,6 +3,7 @@ include(${PROJECT_SOURCE_DIR}/cmake/guest.cmake)
 
 set(VERBSHIM_OTHER_RDMA_CORES "" CACHE STRING
     "Prefixes that hold other releases of rdma-core to test, the newest last")
+set(VERBSHIM_OTHER_LIBFABRIC "" CACHE STRING "With those, a prefix that holds libfabric 2.6")
 
 # One unit per target: parsing the headers takes longer than compiling the tests.
 set(CMAKE_UNITY_BUILD ON)

@@ -39,24 +39,7 @@ class Listeners {
     return ports_.size() >= std::max(port_count(range) / kShares, 1U);
   }
   // Counts a user of the port. Returns false if someone else has it.
-  bool take(uint16_t port) {
-    const Guard guard(lock_);
-    if (!ports_.contains(port)) {
-      CmId id;
-      const auto listen = [&](bool with_ipv6) {
-        id = CmId(channel, device_);
-        return id.listen_everywhere(port, with_ipv6);
-      };
-      // Peers on iWARP are found through the IPv4 neighbour table, and some kernels lack IPv6.
-      int error = listen(!device_.is_iwarp());
-      if (error == EAFNOSUPPORT) error = listen(false);
-      if (error == EADDRINUSE || error == EADDRNOTAVAIL) return false;
-      check(error);
-      ports_[port].id = std::move(id);
-    }
-    ++ports_[port].users;
-    return true;
-  }
+  bool take(uint16_t port);
   void release(uint16_t port) {
     const Guard guard(lock_);
     const auto found = ports_.find(port);
@@ -68,8 +51,11 @@ class Listeners {
 
   struct Port {
     CmId id;
+    std::vector<CmId> gid_tellers;  // On InfiniBand, one for each of the adapter's ports.
     unsigned users = 0;
   };
+
+  int listen(Port& held, uint16_t port);
 
   const Device& device_;
   Lock lock_;  // Guards `ports_`.

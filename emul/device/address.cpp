@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 #include <ifaddrs.h>
+#include <infiniband/ib.h>
 #include <netlink/route/neighbour.h>
 #include <netpacket/packet.h>
 
@@ -70,7 +71,7 @@ std::optional<Ip> neighbour(const Mac& mac) {
   return std::nullopt;
 }
 
-// These two complete a route whose remote end is the GID, or return why they cannot.
+// These three complete a route whose remote end is the GID, or return why they cannot.
 const char* resolve_iwarp(const Device& device, const ibv_ah_attr& attr, Route& route) {
   const std::vector<Route> own = iwarp_loopback_routes(device, attr.port_num);
   if (own.empty()) return "the port's interface has no IPv4 address";
@@ -88,15 +89,23 @@ const char* resolve_iwarp(const Device& device, const ibv_ah_attr& attr, Route& 
   return nullptr;
 }
 
+const char* resolve_infiniband(const Device& device, const ibv_ah_attr& attr, Route& route) {
+  if (route.remote.is_multicast()) return "it is a multicast group";
+  if (!is_infiniband(device)) return "the address is InfiniBand's, and not all ports are";
+  const Ip remote = route.remote;
+  route = infiniband_loopback_route(device, attr.port_num,
+                                    attr.is_global != 0 ? attr.grh.sgid_index : 0);
+  route.remote = remote;
+  return nullptr;
+}
+
 const char* resolve_roce(const Device& device, const ibv_ah_attr& attr, Route& route) {
   if (route.remote.is_multicast()) return "it is a multicast group";
   ibv_gid_entry source{};
   if (ibv_query_gid_ex(device.context(), attr.port_num, attr.grh.sgid_index, &source, 0) != 0) {
     return "the source GID index is not in use";
   }
-  if (source.gid_type == IBV_GID_TYPE_IB) {
-    return "InfiniBand GIDs are not supported, only RoCE v2 and iWARP";
-  }
+  if (source.gid_type == IBV_GID_TYPE_IB) return resolve_infiniband(device, attr, route);
   if (source.gid_type != IBV_GID_TYPE_ROCE_V2) {
     return "the source GID is RoCE v1; choose a RoCE v2 GID index";
   }
@@ -118,6 +127,7 @@ Ip Ip::of(const sockaddr& address) {
   if (address.sa_family == AF_INET) {
     return mapped(reinterpret_cast<const sockaddr_in&>(address).sin_addr);
   }
+  static_assert(offsetof(sockaddr_ib, sib_addr) == offsetof(sockaddr_in6, sin6_addr));
   Ip ip;
   memcpy(ip.bytes.data(), &reinterpret_cast<const sockaddr_in6&>(address).sin6_addr, 16);
   return ip;
@@ -182,8 +192,27 @@ Path resolve_path(const Device& device, const ibv_ah_attr& attr) {
   // This stand-in for an address only has to tell peers apart.
   path.route.remote.bytes[0] = attr.dlid >= kFirstMulticastLid ? 0xff : 0;
   memcpy(&path.route.remote.bytes[2], &attr.dlid, sizeof(attr.dlid));
-  path.refusal = "the address is a LID alone, and connecting needs a GID";
+  path.refusal = resolve_infiniband(device, attr, path.route);
+  path.lacks_gid = true;
   return path;
+}
+
+bool is_infiniband(const Device& device) {
+  if (device.is_iwarp()) return false;
+  for (uint8_t port = 1; port != 0 && port <= device.limits().phys_port_cnt; ++port) {
+    ibv_port_attr attr{};
+    check(ibv_query_port(device.context(), port, &attr));
+    if (attr.link_layer == IBV_LINK_LAYER_ETHERNET) return false;
+  }
+  return true;
+}
+
+Route infiniband_loopback_route(const Device& device, uint8_t port, int gid_index) {
+  ibv_gid gid{};
+  check(ibv_query_gid(device.context(), port, gid_index, &gid));
+  Route route{.local = Ip::of(gid), .remote = Ip::of(gid), .is_infiniband = true};
+  check(ibv_query_pkey(device.context(), port, 0, &route.pkey));
+  return route;
 }
 
 std::vector<ibv_gid_entry> gid_table(const Device& device) {

@@ -9,7 +9,7 @@
 
 namespace verbshim {
 
-// An IP address; IPv4 is held in its mapped form, as in a RoCE v2 GID.
+// An IP address or an InfiniBand GID. IPv4 is held in its mapped form, as in a RoCE v2 GID.
 struct Ip {
   std::array<uint8_t, 16> bytes{};
 
@@ -30,6 +30,8 @@ struct Route {
   Ip local;
   Ip remote;
   uint32_t interface = 0;  // The scope of link-local addresses.
+  bool is_infiniband = false;
+  uint16_t pkey = 0;  // On InfiniBand, in network order.
 
   [[nodiscard]] bool has_ends_of(const Route& other) const {
     return local == other.local && remote == other.remote;
@@ -41,9 +43,22 @@ struct Path {
   ibv_ah_attr attr{};
   Route route;                    // With a refusal only its remote end is set.
   const char* refusal = nullptr;  // Why no connection can be made this way, if so.
+  bool lacks_gid = false;         // The route's remote end only stands for a LID, so far.
+
+  [[nodiscard]] bool leads_like(const Path& other) const {
+    if (attr.is_global != 0 || other.attr.is_global != 0) return route.has_ends_of(other.route);
+    return route.local == other.route.local && attr.dlid == other.attr.dlid;
+  }
 };
 
 Path resolve_path(const Device& device, const ibv_ah_attr& attr);
+// Connections are shared between queue pairs, so they serve one partition.
+inline constexpr const char* kOtherPartition = "only the partition at P_Key index 0 is served";
+
+// Whether every port's link layer is InfiniBand.
+bool is_infiniband(const Device& device);
+// From the port's GID to itself, in the partition at P_Key index 0.
+Route infiniband_loopback_route(const Device& device, uint8_t port, int gid_index = 0);
 
 // From each IPv4 address of the interface behind an iWARP port to itself.
 std::vector<Route> iwarp_loopback_routes(const Device& device, uint8_t port);

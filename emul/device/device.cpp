@@ -115,7 +115,7 @@ Owned<ibv_mr> Device::register_memory(ibv_pd* pd, void* address, size_t length) 
 }
 
 Owned<ibv_qp> Device::create_hidden_qp(ibv_pd* pd, ibv_cq* send_cq, ibv_cq* recv_cq,
-                                       ibv_qp_cap& cap, ibv_srq* srq) const {
+                                       ibv_qp_cap& cap, ibv_srq* srq, ibv_qp_type type) const {
   const MakingHidden hidden;
   const CreatingQp creating;
   ibv_qp_init_attr attr{};
@@ -124,7 +124,7 @@ Owned<ibv_qp> Device::create_hidden_qp(ibv_pd* pd, ibv_cq* send_cq, ibv_cq* recv
   attr.recv_cq = recv_cq;
   attr.srq = srq;
   attr.cap = cap;
-  attr.qp_type = IBV_QPT_RC;
+  attr.qp_type = type;
   Owned<ibv_qp> qp(ops.create_qp(pd, &attr), {ops.destroy_qp});
   if (!qp) fail_to_make("a queue pair");
   cap = attr.cap;

@@ -66,7 +66,8 @@ class Device {
 
   // A queue pair of the plugin's own, whose events the program never sees.
   [[nodiscard]] Owned<ibv_qp> create_hidden_qp(ibv_pd* pd, ibv_cq* send_cq, ibv_cq* recv_cq,
-                                               ibv_qp_cap& cap, ibv_srq* srq = nullptr) const;
+                                               ibv_qp_cap& cap, ibv_srq* srq = nullptr,
+                                               ibv_qp_type type = IBV_QPT_RC) const;
   [[nodiscard]] Owned<ibv_srq> create_hidden_srq(ibv_pd* pd, uint32_t entries) const;
   // The real queue pair under a proxy.
   [[nodiscard]] Owned<ibv_qp> create_qp(ibv_qp_init_attr_ex& attr) const;

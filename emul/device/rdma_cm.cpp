@@ -1,6 +1,7 @@
 #include "emul/device/rdma_cm.h"
 
 #include <dlfcn.h>
+#include <infiniband/ib.h>
 #include <poll.h>
 
 #include <cstring>
@@ -14,6 +15,9 @@ namespace {
 constexpr int kResolveTimeoutMs = 2000;
 constexpr int kBacklog = 1024;
 constexpr uint8_t kRetryForever = 7;
+// With AF_IB a request's private data begins where the kernel looks for an IP header. Only zeros
+// there make it pass the request to an AF_IB listener.
+constexpr size_t kIpHeaderBytes = 36;
 
 // clang-format off
 #define VERBSHIM_CM_CALLS(X)                                                                  \
@@ -64,6 +68,21 @@ void send(int (*verb)(rdma_cm_id*, rdma_conn_param*), rdma_cm_id* id, const CmPa
 
 sockaddr* as_sockaddr(sockaddr_storage& storage) { return reinterpret_cast<sockaddr*>(&storage); }
 
+bool uses_gids(const rdma_cm_id& id) { return id.route.addr.src_addr.sa_family == AF_IB; }
+
+// A service ID holds the port space and the port.
+sockaddr_storage gid_address(const Ip& gid, uint16_t pkey, rdma_port_space space, uint16_t port) {
+  sockaddr_ib address{};
+  address.sib_family = AF_IB;
+  address.sib_pkey = pkey;
+  memcpy(&address.sib_addr, gid.bytes.data(), gid.bytes.size());
+  address.sib_sid = htobe64(uint64_t{space} << 16 | port);
+  address.sib_sid_mask = UINT64_MAX;
+  sockaddr_storage storage{};
+  memcpy(&storage, &address, sizeof(address));
+  return storage;
+}
+
 }  // namespace
 
 void CmChannel::Close::operator()(rdma_event_channel* channel) const {
@@ -89,7 +108,12 @@ std::optional<CmEvent> CmChannel::next(int timeout_ms) {
                .peer_responder_resources = param.initiator_depth,
                .length = param.private_data != nullptr ? param.private_data_len : size_t{0},
                .private_data = {}};
-  if (copy.length != 0) memcpy(copy.private_data.data(), param.private_data, copy.length);
+  const size_t skipped = copy.type == RDMA_CM_EVENT_CONNECT_REQUEST && uses_gids(*copy.id)
+                             ? std::min(copy.length, kIpHeaderBytes)
+                             : 0;
+  copy.length -= skipped;
+  std::copy_n(static_cast<const std::byte*>(param.private_data) + skipped, copy.length,
+              copy.private_data.begin());
   rdma().ack_cm_event(event);
   return copy;
 }
@@ -99,11 +123,13 @@ void CmId::Destroy::operator()(rdma_cm_id* id) const {
   rdma().destroy_id(id);
 }
 
-CmId::CmId(CmChannel& channel, const Device& device, uint64_t owner) {
+// The IB port space keeps clear of programs' own ports; iWARP has only TCP's.
+CmId::CmId(CmChannel& channel, const Device& device, uint64_t owner)
+    : CmId(channel, device.is_iwarp() ? RDMA_PS_TCP : RDMA_PS_IB, owner) {}
+
+CmId::CmId(CmChannel& channel, rdma_port_space space, uint64_t owner) {
   rdma_cm_id* id = nullptr;
-  // The IB port space keeps clear of programs' own ports; iWARP has only TCP's.
-  check(rdma().create_id(channel.channel_.get(), &id, reinterpret_cast<void*>(owner),
-                         device.is_iwarp() ? RDMA_PS_TCP : RDMA_PS_IB));
+  check(rdma().create_id(channel.channel_.get(), &id, reinterpret_cast<void*>(owner), space));
   id_.reset(id);
 }
 
@@ -115,7 +141,8 @@ bool CmId::is_on(const Device& device) const {
 Route CmId::route() const {
   const rdma_addr& ends = id_->route.addr;
   return {Ip::of(ends.src_addr), Ip::of(ends.dst_addr),
-          ends.src_addr.sa_family == AF_INET6 ? ends.src_sin6.sin6_scope_id : 0};
+          ends.src_addr.sa_family == AF_INET6 ? ends.src_sin6.sin6_scope_id : 0, uses_gids(*id_),
+          ends.addr.ibaddr.pkey};
 }
 
 uint16_t CmId::local_port() const { return ntohs(id_->route.addr.src_sin.sin_port); }
@@ -138,6 +165,10 @@ int CmId::listen_everywhere(uint16_t port, bool with_ipv6) {
   return listen(any.socket_address(port, 0));
 }
 
+int CmId::listen_on_infiniband(const Route& route, uint16_t port) {
+  return listen(gid_address(route.local, route.pkey, id_->ps, port));
+}
+
 void CmId::set_traffic_class(uint8_t traffic_class) {
   check(rdma().set_option(get(), RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &traffic_class,
                           sizeof(traffic_class)));
@@ -146,11 +177,21 @@ void CmId::set_traffic_class(uint8_t traffic_class) {
 void CmId::resolve_address(const Route& route, uint16_t port) {
   sockaddr_storage source = route.local.socket_address(0, route.interface);
   sockaddr_storage destination = route.remote.socket_address(port, route.interface);
+  if (route.is_infiniband) {
+    source = gid_address(route.local, route.pkey, id_->ps, 0);
+    destination = gid_address(route.remote, route.pkey, id_->ps, port);
+  }
   check(
       rdma().resolve_addr(get(), as_sockaddr(source), as_sockaddr(destination), kResolveTimeoutMs));
 }
 
 void CmId::resolve_route() { check(rdma().resolve_route(get(), kResolveTimeoutMs)); }
+
+void CmId::set_path(const ibv_path_record& path) {
+  ibv_path_data data{IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL, 0,
+                     path};
+  check(rdma().set_option(get(), RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, &data, sizeof(data)));
+}
 
 int CmId::attributes_for(ibv_qp_state state, ibv_qp_attr& attr) {
   int mask = 0;
@@ -160,7 +201,13 @@ int CmId::attributes_for(ibv_qp_state state, ibv_qp_attr& attr) {
   return mask;
 }
 
-void CmId::connect(const CmParameters& offer) { send(rdma().connect, get(), offer); }
+void CmId::connect(const CmParameters& offer) {
+  std::vector<std::byte> data(uses_gids(*id_) ? kIpHeaderBytes : 0);
+  data.insert(data.end(), offer.private_data.begin(), offer.private_data.end());
+  CmParameters request = offer;
+  request.private_data = data;
+  send(rdma().connect, get(), request);
+}
 
 void CmId::accept(const CmParameters& offer) { send(rdma().accept, get(), offer); }
 

@@ -58,6 +58,7 @@ class CmId {
  public:
   CmId() = default;
   CmId(CmChannel& channel, const Device& device, uint64_t owner = 0);
+  CmId(CmChannel& channel, rdma_port_space space, uint64_t owner = 0);
   // Takes over the id of a connection request.
   explicit CmId(rdma_cm_id* requested) : id_(requested) {}
 
@@ -71,10 +72,14 @@ class CmId {
   // These return an errno, since a port in use is no surprise.
   int listen(const sockaddr_storage& address);
   int listen_everywhere(uint16_t port, bool with_ipv6);
+  // On the route's local GID, or on every GID if that is zero.
+  int listen_on_infiniband(const Route& route, uint16_t port);
 
   void set_traffic_class(uint8_t traffic_class);
   void resolve_address(const Route& route, uint16_t port);
   void resolve_route();
+  // In place of that, for a path that no subnet manager is asked for.
+  void set_path(const ibv_path_record& path);
   // The attributes with which the kernel wants a queue pair moved to `state`.
   int attributes_for(ibv_qp_state state, ibv_qp_attr& attr);
   void connect(const CmParameters& offer);

@@ -1,6 +1,7 @@
 #include "emul/pool/acceptor.h"
 
 #include "common/log.h"
+#include "emul/cm/infiniband.h"
 
 namespace verbshim {
 namespace {
@@ -15,10 +16,28 @@ Clock::duration timeout_of(const wire::Hello& hello) {
   return std::min<Clock::duration>(hello.timeout_ms * 1ms, 4s);
 }
 
+// The listener hears every device of the host, and each numbers its queue pairs alike.
+bool is_meant_for(const Device& device, const CmId& request) {
+  if (!request.is_on(device)) return false;
+  const Route route = request.route();
+  if (!route.is_infiniband) return true;
+  constexpr uint16_t kPartitionBits = 0x7fff;
+  uint16_t own = 0;
+  return ibv_query_pkey(device.context(), request.get()->port_num, 0, &own) == 0 &&
+         (be16toh(own ^ route.pkey) & kPartitionBits) == 0;
+}
+
 }  // namespace
 
 void Acceptor::on_request(const CmEvent& event) {
   CmId id(event.id);
+  if (id.get()->ps == RDMA_PS_UDP) {
+    return cache_.manager.unlocked([&] {
+      tell_gid(id);
+      id = {};
+    });
+  }
+  const bool is_ours = cache_.manager.unlocked([&] { return is_meant_for(ctx_.device, id); });
   const auto hello = wire::parse<wire::Hello>(event.data());
   if (!hello) return cache_.manager.unlocked([&] { std::exchange(id, {}).reject({}); });
 
@@ -29,6 +48,10 @@ void Acceptor::on_request(const CmEvent& event) {
   request.hello = *hello;
   request.direct = hello->direct != 0;
   request.version = std::min(hello->max_version, wire::kMaxVersion);
+  if (request.version >= 2) request.features = hello->features & wire::kFeatures;
+  request.raw =
+      hello->direct == wire::Hello::kRawConnection && (request.features & wire::kRaw) != 0;
+  request.rdma_qkey = hello->qkey;
   request.peer_pool = hello->pool;
   request.peer_reads = std::min(event.peer_initiator_depth, cache_.max_reads());
   request.since = Clock::now() - time_waited(*hello);
@@ -36,12 +59,13 @@ void Acceptor::on_request(const CmEvent& event) {
   request.deadline = Clock::now() + timeout_of(*hello) / 2;
   transport_.housekeeping.request();
 
-  // The listener hears every device of the host, and each numbers its queue pairs alike.
-  wire::Answer answer = request.id.is_on(ctx_.device) ? answer_for(request)
-                                                      : wire::Answer{.status = wire::Status::gone};
+  wire::Answer answer = is_ours ? answer_for(request) : wire::Answer{.status = wire::Status::gone};
   if (answer.status == wire::Status::ok) {
-    if (std::ranges::count(cache_.all(), Connection::State::held, &Connection::state) <= kMaxHeld)
-      return;
+    const auto all = cache_.all();
+    const auto is_held = [](const Connection& each) {
+      return each.state() == Connection::State::held;
+    };
+    if (std::count_if(all.begin(), all.end(), is_held) <= kMaxHeld) return;
     answer.status = wire::Status::busy;
   }
   request.rejection = answer;
@@ -71,12 +95,17 @@ wire::Answer Acceptor::answer_for(Connection& request) {
                       .depth = wire::kMinDepth,
                       .pool = cache_.pool_id,
                       .incarnation = target->incarnation,
-                      .features = uint64_t{hello.features} & wire::kFeatures};
+                      .features = request.features};
   if (request.direct) {
     // RDMA never passes through this end's software, so it is admitted now or not at all.
     const Admission admission = target->admit(hello.recv_qpn, hello.source);
     answer.status = admission.status;
-    answer.access = admission.access_for(hello);
+    answer.access = request.raw ? 0 : admission.access_for(hello);
+    if (request.raw &&
+        (!admission.is_local || target->raw != nullptr || !ctx_.capabilities.acks_mean_delivery() ||
+         !(request.has_slot || cache_.has_room_for_raw()))) {
+      answer.status = wire::Status::busy;
+    }
   } else if (is_redundant(request)) {
     answer.status = wire::Status::joined;
   }
@@ -132,6 +161,9 @@ void Acceptor::accept(Connection& request, Time now) {
                      target != nullptr
                          ? std::clamp<uint32_t>(ctx_.device.limits().max_sge, 1, target->max_sge)
                          : 1);
+    if (made.route.is_infiniband) {
+      cache_.sleep_in(made, [&] { made.return_path = find_return_path(ctx_.device, made.route); });
+    }
     made.rejection.reset();
     cache_.move_to_rts(made, made.hello.depth, made.peer_reads, made.peer_reads);
     made.enter(Connection::State::accepted);

@@ -14,14 +14,17 @@ struct Connection : FrameChannel {
   CmId id;
   wire::Hello hello;                      // What was asked, by either end.
   std::optional<wire::Answer> rejection;  // Of a peer's request; it is sent at the destruction.
-  const TxEndpoint* owner = nullptr;      // At the active end of a direct one, whose PD it is in.
-  uint32_t qp_num = 0;                    // Zero until it has a queue pair.
-  ibv_pd* pd = nullptr;                   // Of its queue pair and frames.
-  std::optional<size_t> cq;               // The internal CQ in which it has claimed entries.
-  uint8_t peer_reads = 0;                 // The RDMA reads that a requester wants in flight.
-  bool has_slot = false;                  // It counts against pool_size.
+  std::optional<ibv_sa_path_rec> return_path;  // In place of the kernel's, at the passive end.
+  ibv_mtu mtu = IBV_MTU_256;
+  const TxEndpoint* owner = nullptr;  // At the active end of a direct one, whose PD it is in.
+  uint32_t qp_num = 0;                // Zero until it has a queue pair.
+  ibv_pd* pd = nullptr;               // Of its queue pair and frames.
+  std::optional<size_t> cq;           // The internal CQ in which it has claimed entries.
+  uint8_t peer_reads = 0;             // The RDMA reads that a requester wants in flight.
+  bool has_slot = false;              // It counts against pool_size.
   bool has_opened = false;
   bool is_being_destroyed = false;
+  bool has_datagram_setup = false;  // The DatagramSetup has seen to its peer.
   // The FrameBalancer writes these two.
   bool is_changing_depth = false;
   std::optional<uint16_t> waited_at_frame;  // Its count of frames, if it was waiting for the slab.
@@ -36,11 +39,12 @@ struct Connection : FrameChannel {
   Time last_ping{};
   Time flush_deadline = kNever;  // For the device's last completions, once it is broken.
 
+  [[nodiscard]] bool may_have_refused_rdma() const { return target != nullptr && !raw; }
   // Whether `target` has taken back something that it allowed this connection.
   [[nodiscard]] bool is_outdated() const {
     if (target == nullptr) return false;
     const Admission admission = target->admit(hello.recv_qpn, hello.source);
-    return admission.status != wire::Status::ok ||
+    return admission.status != wire::Status::ok || (raw && admission.qkey != rdma_qkey) ||
            (access & ~wire::Answer::kWrongQkey & ~admission.access_for(hello)) != 0;
   }
 };

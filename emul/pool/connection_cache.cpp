@@ -13,6 +13,7 @@ constexpr uint8_t kDirectAckTimeout = 16;
 constexpr auto kRetryAfterFault = 100ms;
 constexpr int kCqEntries = 16384;
 constexpr int kMaxReads = 16;
+constexpr int kMaxWaitsForAFlush = 2000;
 
 constexpr uint8_t kRnrTimer = 12;  // 0.64 ms, for an SRQ that has fewer frames than credits.
 
@@ -22,7 +23,7 @@ ibv_qp_cap capacity_of(const Connection& connection, uint32_t max_sge) {
     cap.max_send_wr += FrameRing::kMaxRequests;
     cap.max_send_sge = max_sge;
   } else if (connection.direct) {
-    cap.max_recv_wr += wire::kMaxRts;
+    cap.max_recv_wr += connection.raw ? connection.most_receives : wire::kMaxRts;
     cap.max_recv_sge = max_sge;
   }
   return cap;
@@ -36,7 +37,8 @@ int cq_entries(const Connection& connection) {
 }  // namespace
 
 ConnectionCache::ConnectionCache(Engine& engine, Transport& transport)
-    : manager(engine.polling().lock),
+    : pool_id(transport.pool_id),
+      manager(engine.polling().lock),
       quota(engine.ctx().device.name(), pool_id, [&engine] { engine.wake_background(); }),
       frames(engine, manager),
       engine_(engine),
@@ -127,7 +129,20 @@ Owned<ibv_qp> ConnectionCache::make_qp(Connection& connection, ibv_pd* domain,
   const FrameSrq* srq = connection.ring.srq();
   if (srq != nullptr) cap.max_recv_wr = cap.max_recv_sge = 0;
   return manager.unlocked([&, cq = engine_.internal_cqs()[*connection.cq].cq.get()] {
-    return device_.create_hidden_qp(domain, cq, cq, cap, srq != nullptr ? srq->get() : nullptr);
+    ibv_srq* const receives = srq != nullptr ? srq->get() : nullptr;
+    // An inline send saves the device a read of memory. Some devices grant what they do not do.
+    if (engine_.ctx().capabilities.has_inline_data()) {
+      try {
+        cap.max_inline_data = FrameRing::kInlineBytes;
+        Owned<ibv_qp> qp = device_.create_hidden_qp(domain, cq, cq, cap, receives);
+        connection.ring.max_inline = FrameRing::kInlineBytes;
+        return qp;
+      } catch (const std::system_error& error) {
+        if (errno_of(error) != EINVAL) throw;
+        cap.max_inline_data = 0;
+      }
+    }
+    return device_.create_hidden_qp(domain, cq, cq, cap, receives);
   });
 } catch (const std::system_error& error) {
   note_refusal(connection, error);
@@ -150,7 +165,10 @@ void ConnectionCache::note_refusal(Connection& connection, const std::system_err
 }
 
 void ConnectionCache::create_qp(Connection& connection, ibv_pd* direct_pd, uint32_t max_sge) {
-  if (connection.direct) {
+  if (connection.raw) {
+    const uint32_t most = std::max(device_.limits().max_qp_wr / 2, 1);
+    connection.most_receives = std::min(FrameRing::kMaxPreposted, most);
+  } else if (connection.direct) {
     connection.active ? connection.rendezvous_tx.enable()
                       : connection.rendezvous_rx.enable(max_sge);
   }
@@ -163,7 +181,7 @@ void ConnectionCache::create_qp(Connection& connection, ibv_pd* direct_pd, uint3
     qp = std::move(made);
   });
   connection.qp_num = qp->qp_num;
-  const bool started = connection.ring.start(std::move(qp));
+  const bool started = connection.ring.start(std::move(qp), connection.raw ? 1 : wire::kMinDepth);
   engine_.counters().connections.add();
   quota.count_qp(1);
   if (connection.ring.srq() != nullptr) {
@@ -184,12 +202,21 @@ void ConnectionCache::move_to(Connection& connection, ibv_qp* qp, ibv_qp_state s
   attr.max_dest_rd_atomic = reads_in;
   attr.min_rnr_timer = kRnrTimer;
   attr.timeout = connection.direct ? kDirectAckTimeout : kSharedAckTimeout;
+  if (state == IBV_QPS_RTR) {
+    if (connection.return_path) {
+      attr.ah_attr.dlid = be16toh(connection.return_path->dlid);
+      attr.ah_attr.sl = connection.return_path->sl;
+    }
+    // Nothing reads these before the connection is open.
+    connection.way = attr.ah_attr;
+    connection.mtu = attr.path_mtu;
+  }
   check(device_.modify(qp, attr, mask));
 }
 
 void ConnectionCache::move_to_rts(Connection& connection, uint8_t peer_depth, uint8_t reads_out,
                                   uint8_t reads_in) {
-  connection.ring.take_credit(peer_depth);
+  connection.ring.take_credit(connection.raw ? 1 : peer_depth);
   // On iWARP the kernel moves the queue pair as it connects.
   if (device_.is_iwarp()) return;
   sleep_in(connection, [&] {
@@ -218,7 +245,10 @@ void ConnectionCache::mark_open(Connection& connection) {
   transport_.housekeeping.request();
   log(LogLevel::info, "%s: connected to %s over RC queue pair %u%s, with wire version %u",
       device_.name(), connection.route.remote.text().c_str(), connection.ring.qp()->qp_num,
-      connection.direct ? ", for one flow" : "", connection.version);
+      connection.raw      ? ", for one flow's bare messages"
+      : connection.direct ? ", for one flow"
+                          : "",
+      connection.version);
 }
 
 void ConnectionCache::destroy_later(Connection& connection) {
@@ -242,16 +272,21 @@ void ConnectionCache::destroy_if(const std::function<bool(const Connection&)>& i
   }
 }
 
+// The sender has completed the messages that have landed, so their completions must all be taken
+// before a destroy can drop them. The first flush comes behind the last.
+void ConnectionCache::await_recall(Connection& connection) {
+  transport_.raw_receiver.recall(connection);
+  for (int waits = 0; RawReceiver::is_reserving(connection) && waits < kMaxWaitsForAFlush;
+       ++waits) {
+    if (waits != 0) manager.unlocked([] { std::this_thread::sleep_for(1ms); });
+    engine_.drain();
+  }
+}
+
 void ConnectionCache::destroy(ConnectionManager::Key key) noexcept {
   Connection* const connection = find(key);
   if (connection == nullptr) return;
   // Only a lack of memory throws here, and the connection must go all the same.
-  const auto attempt = [](auto action) {
-    try {
-      action();
-    } catch (const std::exception&) {
-    }
-  };
   connection->is_being_destroyed = true;
   if (connection->initiator != nullptr) transport_.tx_flows.abandon_attempt(*connection);
   FrameRing& ring = connection->ring;
@@ -261,11 +296,12 @@ void ConnectionCache::destroy(ConnectionManager::Key key) noexcept {
   };
   attempt(drain);
   // A device that refuses RDMA fails the queue pair, and no completion says why.
-  if (connection->target != nullptr && connection->flushed && !connection->had_error &&
+  if (connection->may_have_refused_rdma() && connection->flushed && !connection->had_error &&
       !device_.is_iwarp()) {
     connection->target->note_violation(connection->hello.recv_qpn);
   }
   ring.stop_requests();
+  if (connection->raw) attempt([&] { await_recall(*connection); });
   if (ring.srq() != nullptr && ring.qp() != nullptr) {
     // From here on it takes no more of the SRQ's frames.
     manager.unlocked([&] { device_.move_to(ring.qp(), IBV_QPS_ERR); });
@@ -281,6 +317,7 @@ void ConnectionCache::destroy(ConnectionManager::Key key) noexcept {
     qp.reset();
   });
   attempt(drain);
+  attempt([&] { transport_.raw_receiver.end(*connection); });
   attempt([&] { transport_.rx_flows.on_channel_lost(*connection); });
   transport_.tx_flows.on_channel_lost(*connection);
   if (connection->qp_num != 0) {

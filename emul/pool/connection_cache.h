@@ -1,6 +1,7 @@
 #pragma once
 
-#include <ranges>
+#include <boost/range/adaptor/filtered.hpp>
+#include <boost/range/adaptor/indirected.hpp>
 
 #include "emul/cm/connection_quota.h"
 #include "emul/pool/frame_supply.h"
@@ -11,33 +12,43 @@ namespace verbshim {
 // Owns a pool's connections, their slots, and the threads that make and destroy them. The pool's
 // lock guards it, and is held in every call. Calls that say that they sleep let go of it meanwhile.
 class ConnectionCache {
+  struct Exists {
+    bool operator()(const std::unique_ptr<Connection>& each) const { return each != nullptr; }
+  };
+
  public:
   using Step = std::function<void(Connection&)>;
 
   ConnectionCache(Engine& engine, Transport& transport);
 
-  const uint64_t pool_id = random_id();
+  const uint64_t pool_id;
   Owned<ibv_pd> pd;  // Of the shared connections. It is set once, when the pool opens.
   ConnectionManager manager;
   ConnectionQuota quota;
   FrameSupply frames;
   Clock::duration first_frame_time{};  // From an acceptance to that frame; a moving average.
 
-  // Null if the completion's connection has gone.
+  // These are null if the connection has gone.
+  [[nodiscard]] Connection* at(uint32_t index) const { return connections_[index].get(); }
   [[nodiscard]] Connection* find(const ibv_wc& wc) const {
-    if (index_of(wc) != FrameSrq::kIndex) return connections_[index_of(wc)].get();
+    if (index_of(wc) != FrameSrq::kIndex) return at(index_of(wc));
     const auto found = on_srqs_.find(wc.qp_num);
     return found != on_srqs_.end() ? found->second : nullptr;
   }
+  [[nodiscard]] Connection* find(ConnectionManager::Key key) const;
   // A loop over this must neither sleep nor add a connection.
   [[nodiscard]] auto all() const {
-    return connections_ | std::views::filter([](const auto& each) { return each != nullptr; }) |
-           std::views::transform([](const auto& each) -> Connection& { return *each; });
+    return connections_ | boost::adaptors::filtered(Exists{}) | boost::adaptors::indirected;
   }
   // A shared connection that the flow could use: an open one, or else one that is being made.
   [[nodiscard]] Connection* shared_for(const TxFlow& flow) const;
   // The RDMA reads that a connection has in flight at most, each way.
   [[nodiscard]] uint8_t max_reads() const;
+
+  // A raw connection is a luxury, so it takes a slot only while half of them are free.
+  [[nodiscard]] bool has_room_for_raw() const {
+    return quota.slots_in_use() < quota.limit(engine_.ctx().options.pool_size, Clock::now()) / 2;
+  }
 
   Connection& add();
   // Queues a step, which is skipped if the connection is broken by then. A throw breaks it.
@@ -59,9 +70,9 @@ class ConnectionCache {
   void destroy_if(const std::function<bool(const Connection&)>& is_doomed);
 
  private:
-  [[nodiscard]] Connection* find(ConnectionManager::Key key) const;
   Owned<ibv_qp> make_qp(Connection& connection, ibv_pd* domain, uint32_t max_sge);
   void note_refusal(Connection& connection, const std::system_error& error);
+  void await_recall(Connection& connection);
   void destroy(ConnectionManager::Key key) noexcept;
   void move_to(Connection& connection, ibv_qp* qp, ibv_qp_state state, uint8_t reads_out,
                uint8_t reads_in) const;

@@ -1,5 +1,7 @@
 #include "emul/pool/connector.h"
 
+#include "emul/cm/infiniband.h"
+
 namespace verbshim {
 namespace {
 
@@ -24,7 +26,7 @@ void try_next_port(TxFlow& flow) {
 
 }  // namespace
 
-void Connector::start(TxFlow& flow, CmChannel& channel, Time now) {
+Connection& Connector::add_attempt(const TxFlow& flow, bool direct, Time now) {
   bool has_slot = true;
   const ScopeExit on_failure([&] {
     if (has_slot) cache_.quota.give_back();
@@ -33,28 +35,59 @@ void Connector::start(TxFlow& flow, CmChannel& channel, Time now) {
   connection.has_slot = std::exchange(has_slot, false);
   connection.enter(Connection::State::connecting);
   connection.active = true;
-  connection.direct = flow.needs_direct();
+  connection.direct = direct;
   connection.owner = connection.direct ? &flow.sender : nullptr;
   connection.route = flow.path().route;
   connection.peer_pool = flow.peer.pool;
-  connection.initiator = &flow;
   connection.since = now;
   connection.deadline = now + kMaxAnswerTimeout;
+  transport_.housekeeping.schedule(connection.deadline);
+  return connection;
+}
+
+void Connector::start_raw(TxFlow& flow, CmChannel& channel, Time now) {
+  Connection& connection = add_attempt(flow, true, now);
+  connection.raw = true;
+  connection.mover = &flow;
+  flow.next_channel = &connection;
+  resolve(connection, flow, channel);
+}
+
+void Connector::start(TxFlow& flow, CmChannel& channel, Time now) {
+  Connection& connection = add_attempt(flow, flow.needs_direct(), now);
+  connection.initiator = &flow;
   List<TxFlow, Queued>::remove(flow);
   flow.channel = &connection;
   flow.enter(TxFlow::State::connecting);
   flow.deadline = std::min(flow.deadline, now + ctx_.options.rd_timeout);
-  transport_.housekeeping.schedule(std::min(connection.deadline, flow.deadline));
+  transport_.housekeeping.schedule(flow.deadline);
+  resolve(connection, flow, channel);
+}
 
+void Connector::resolve(Connection& connection, const TxFlow& flow, CmChannel& channel) {
   const uint8_t traffic_class = flow.path().attr.grh.traffic_class;
   const uint16_t port = port_for(ctx_.options.pool_ports, flow.key.number, flow.peer.port_choice);
   cache_.post(connection.key, [this, &channel, traffic_class, port](Connection& made) {
+    if (!made.raw && made.initiator->path().lacks_gid) return find_gid(made, port);
     cache_.sleep_in(made, [&] {
       made.id = CmId(channel, ctx_.device, made.key);
       if (traffic_class != 0) made.id.set_traffic_class(traffic_class);
       made.id.resolve_address(made.route, port);
     });
   });
+}
+
+// The attempt ends here, since with the GID the flow may find a connection that is open already.
+void Connector::find_gid(Connection& connection, uint16_t port) {
+  GidLookup lookup{};
+  cache_.sleep_in(connection, [&, path = connection.initiator->path()] {
+    lookup = look_up_gid(ctx_.device, path, port);
+  });
+  if (lookup.result == GidLookup::Result::no_answer) return on_silence(connection);
+  if (lookup.result == GidLookup::Result::nobody_listens) return on_absent(connection, false);
+  Path& path = flows_.abandon_attempt(connection).paths.front();
+  path.route.remote = lookup.gid;
+  path.lacks_gid = false;
 }
 
 void Connector::on_event(Connection& connection, const CmEvent& event) {
@@ -68,6 +101,7 @@ void Connector::on_event(Connection& connection, const CmEvent& event) {
     case RDMA_CM_EVENT_CONNECT_RESPONSE:
     case RDMA_CM_EVENT_ESTABLISHED:
       if (is_attempt) on_accepted(connection, event);
+      if (connection.mover != nullptr && !connection.is_open()) on_raw_accepted(connection, event);
       return;
     case RDMA_CM_EVENT_ADDR_CHANGE:
     case RDMA_CM_EVENT_TIMEWAIT_EXIT:
@@ -78,16 +112,21 @@ void Connector::on_event(Connection& connection, const CmEvent& event) {
 }
 
 void Connector::send_request(Connection& connection) try {
-  cache_.create_qp(connection, connection.initiator->sender.pd,
-                   connection.initiator->sender.queue.max_sge());
-  const TxFlow& flow = *connection.initiator;
-  const Clock::duration timeout = std::min(
-      std::max(kMinAnswerTimeout, 4 * handshake_time_) * (1 << flow.silences), kMaxAnswerTimeout);
+  const TxFlow& flow = *(connection.raw ? connection.mover : connection.initiator);
+  cache_.create_qp(connection, flow.sender.pd, flow.sender.queue.max_sge());
+  // Nothing waits for a raw connection.
+  const Clock::duration timeout =
+      connection.raw
+          ? kMaxAnswerTimeout
+          : std::min(std::max(kMinAnswerTimeout, 4 * handshake_time_) * (1 << flow.silences),
+                     kMaxAnswerTimeout);
   connection.made_for_rdma =
       !flow.unsent.empty() && (flow.unsent.front().traits & SendWqe::kRdma) != 0;
   connection.rdma_qkey = flow.unsent.empty() ? 0 : flow.unsent.front().record.qkey;
+  if (connection.raw) connection.rdma_qkey = flow.raw_qkey;
   connection.hello = {.service = flow.sender.service,
-                      .direct = static_cast<uint8_t>(connection.direct),
+                      .direct = connection.raw ? wire::Hello::kRawConnection
+                                               : static_cast<uint8_t>(connection.direct),
                       .pool = cache_.pool_id,
                       .known_pool = flow.peer.pool,
                       .source_incarnation = flow.sender.incarnation,
@@ -135,6 +174,7 @@ void Connector::on_accepted(Connection& connection, const CmEvent& event) {
   }
   if (!recognise(*connection.initiator, *answer)) return;
   connection.version = answer->version;
+  if (answer->version >= 2) connection.features = answer->features & wire::kFeatures;
   connection.peer_pool = answer->pool;
   connection.access = answer->access;
   connection.deadline = Clock::now() + kMaxAnswerTimeout;
@@ -149,6 +189,20 @@ void Connector::on_accepted(Connection& connection, const CmEvent& event) {
   connection.must_send = true;
   cache_.mark_open(connection);
   flows_.attach(flow, connection);
+  transport_.transmit();
+}
+
+void Connector::on_raw_accepted(Connection& connection, const CmEvent& event) {
+  const auto answer = wire::parse<wire::Answer>(event.data());
+  if (!answer || answer->status != wire::Status::ok || answer->pool != connection.peer_pool ||
+      (answer->features & wire::kRaw) == 0) {
+    return connection.fail(nullptr);
+  }
+  connection.version = answer->version;
+  connection.tx_streams.reserve(1);
+  cache_.move_to_rts(connection, answer->depth, 0, 0);
+  cache_.mark_open(connection);
+  flows_.try_to_move(*connection.mover);
   transport_.transmit();
 }
 

@@ -47,9 +47,9 @@ bool Linger::owes_sends(const Awaited& awaited, Time now) const {
 
 // An ack is out once the peer's device has confirmed a frame that followed it.
 bool Linger::owes_acks(bool asks, Time now) {
-  bool owes = false;
+  bool owes = now < transport_.datagrams.acks_owed_until();
   for (Connection& connection : cache_.all()) {
-    if (!connection.is_open()) continue;
+    if (!connection.is_open() || connection.raw) continue;
     if (!connection.awaits_confirmation()) connection.linger_until = kNever;
     if (asks && (!connection.acks_due.empty() || !connection.ring.all_frames_done())) {
       connection.request_confirmation();

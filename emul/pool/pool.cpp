@@ -8,6 +8,9 @@ namespace {
 constexpr int kMaxCmEventsInATurn = 64;
 constexpr uint32_t kConnectionsInTheFirstCq = 64;
 constexpr uint32_t kUnclaimedEntries = UdFallback::kMaxSends + FrameSrq::kMaxFrames;
+// A second CQ would slow every poll, so the first has room for a raw connection each way.
+constexpr uint32_t kEntriesForRaw =
+    FrameRing::kMaxPreposted + FrameRing::kMaxRequests + DatagramSocket::kCqEntries;
 constexpr uint32_t kTriesOnAnOwnPort = 16;
 
 }  // namespace
@@ -16,7 +19,9 @@ Pool::Pool(DeviceContext& ctx)
     : Engine(ctx), transport_(*this, [this](const TxFlow& flow) -> FrameChannel* {
         Connection* connection = cache_.shared_for(flow);
         return connection != nullptr && connection->is_open() ? connection : nullptr;
-      }) {}
+      }) {
+  self_served_ = &raw_polls_;
+}
 
 Pool::~Pool() {
   linger_.stop();
@@ -27,6 +32,7 @@ Pool::~Pool() {
     cache_.destroy_if([](const Connection&) { return true; });
   }
   cache_.manager.stop();
+  datagram_setup_.close();
   stop();
 }
 
@@ -37,9 +43,10 @@ void Pool::open() {
   if (!cache_.pd) cache_.pd = ctx_.device.alloc_pd();
   if (datagram_cq_ == nullptr) {
     const uint32_t connections = std::min(ctx_.options.pool_size, kConnectionsInTheFirstCq) + 1;
-    const int size = std::min<int>(kUnclaimedEntries + FrameRing::kMaxRequests +
-                                       connections * (2 * wire::kMaxDepth + wire::kMaxRts),
-                                   ctx_.device.limits().max_cqe);
+    const int size =
+        std::min<int>(kUnclaimedEntries + FrameRing::kMaxRequests +
+                          connections * (2 * wire::kMaxDepth + wire::kMaxRts) + kEntriesForRaw,
+                      ctx_.device.limits().max_cqe);
     Owned<ibv_cq> cq = create_internal_cq(size);
     const Guard guard(lock());
     add_internal_cq(std::move(cq), size - static_cast<int>(kUnclaimedEntries));
@@ -127,6 +134,7 @@ void Pool::review_admissions() {
 }
 
 void Pool::receives_posted() {
+  transport_.raw_receiver.on_receives_posted();
   transport_.rx_flows.resume_starved(false);
   transport_.transmit();
 }
@@ -144,6 +152,8 @@ void Pool::process(int count, PollOutput& output) {
 int Pool::finish_poll(CompletionQueue& cq, int work, int count, ibv_wc* wc) {
   if (work == PollContext::kDelayedAcks && transport_.scheduler.count_empty_poll())
     return lock().unlock_returning(0);
+  if (work < PollContext::kBatch && work > 0 && is_raw(kind_of(polling_.batch[0])))
+    return finish_raw_poll(cq, work, count, wc);
   if ((work & ~PollContext::kDelayedAcks) == 1) return finish_poll_of_one(cq, count, wc);
   return cq.finish_poll(polling_, work, count, wc);
 }
@@ -157,8 +167,41 @@ int Pool::finish_poll(CompletionQueue& cq, int work, int count, ibv_wc* wc) {
   });
 }
 
+// The fast path for bare messages, which leave nothing to transmit.
+[[gnu::flatten, gnu::noinline]] int Pool::finish_raw_poll(CompletionQueue& cq, int arrived,
+                                                          int count, ibv_wc* wc) {
+  return cq.finish_poll_with(polling_, count, wc, [this, arrived](PollOutput& output) {
+    raw_polls_.add();
+    const ibv_wc* next = polling_.batch.data();
+    const ibv_wc* const end = next + arrived;
+    do {
+      const WorkKind kind = kind_of(*next);
+      Connection* connection = is_raw(kind) ? cache_.at(index_of(*next)) : nullptr;
+      if (connection == nullptr || next->status != IBV_WC_SUCCESS ||
+          !(kind == WorkKind::raw_send
+                ? transport_.raw_sender.complete_alone(*connection, output)
+                : transport_.raw_receiver.deliver(*connection, *next, output))) [[unlikely]] {
+        return dispatch_all({next, end}, output);
+      }
+    } while (++next != end);
+  });
+}
+
+void Pool::dispatch_all(std::span<const ibv_wc> completions, PollOutput& output) {
+  transport_.during_poll(output, [&] {
+    for (const ibv_wc& wc : completions) dispatch(wc);
+  });
+}
+
+void Pool::dispatch_unconnected(const ibv_wc& wc) {
+  if (kind_of(wc) == WorkKind::plain_send) return transport_.ud.on_completion(wc);
+  if (kind_of(wc) != WorkKind::local) return transport_.datagrams.on_completion(wc);
+  if (const auto found = local_queues.find(wc.qp_num); found != local_queues.end())
+    found->second(wc);
+}
+
 inline void Pool::dispatch(const ibv_wc& wc) {
-  if (kind_of(wc) == WorkKind::datagram) return transport_.ud.on_completion(wc);
+  if (kind_of(wc) >= WorkKind::plain_send) return dispatch_unconnected(wc);
   Connection* connection = cache_.find(wc);
   if (connection == nullptr) return;
   // Only the peer's first frame can succeed in this state.
@@ -184,13 +227,16 @@ Time Pool::housekeep(Time /*now*/) {
   }
   if (!is_open_) return kNever;
   const Time now = Clock::now();
+  transport_.raw_receiver.recall_contended();
   const bool owes_a_slot = cache_.quota.was_asked();
   const Time next = transport_.housekeeping.run_if_due(owes_a_slot ? kNever : now, [&] {
     progress();
     watchdog_.run(now);
     transport_.tx_flows.check_timers(now);
+    transport_.datagrams.check_timers(now);
     balancer_.run(now);
     arbiter_.run(listeners_->channel, owes_a_slot, now);
+    datagram_setup_.run(arbiter_.is_crowded(now), now);
     transport_.transmit();
   });
   return std::min(next, cache_.manager.supervise(now));

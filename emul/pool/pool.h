@@ -1,5 +1,6 @@
 #pragma once
 
+#include "emul/pool/datagram_setup.h"
 #include "emul/pool/frame_balancer.h"
 #include "emul/pool/linger.h"
 #include "emul/pool/slot_arbiter.h"
@@ -19,6 +20,9 @@ class Pool final : public Engine {
   [[nodiscard]] Lock& lock() const { return polling_.lock; }
   Transport& transport() { return transport_; }
   Linger& linger() { return linger_; }
+
+  // What takes the completions of WorkKind::local, by queue pair number.
+  std::unordered_map<uint32_t, std::function<void(const ibv_wc&)>> local_queues;
 
   // These are called without the lock, and may sleep.
 
@@ -42,12 +46,17 @@ class Pool final : public Engine {
   void reset(RxEndpoint& receiver);
   // What some receiver admits has changed.
   void review_admissions();
+  // As in ConnectionCache, which lets go of the lock to make a CQ.
+  size_t claim_cq(int entries) { return cache_.claim_cq(entries); }
 
  private:
   void process(int count, PollOutput& output) override;
   int finish_poll(CompletionQueue& cq, int work, int count, ibv_wc* wc) override;
   int finish_poll_of_one(CompletionQueue& cq, int count, ibv_wc* wc);
+  int finish_raw_poll(CompletionQueue& cq, int arrived, int count, ibv_wc* wc);
+  [[gnu::noinline]] void dispatch_all(std::span<const ibv_wc> completions, PollOutput& output);
   void dispatch(const ibv_wc& wc);
+  [[gnu::noinline]] void dispatch_unconnected(const ibv_wc& wc);
   void receives_posted() override;
   Time housekeep(Time now) override;
 
@@ -62,7 +71,11 @@ class Pool final : public Engine {
   SlotArbiter arbiter_{parts_, connector_, acceptor_};
   Watchdog watchdog_{parts_, connector_, acceptor_};
   FrameBalancer balancer_{parts_};
+  DatagramSetup datagram_setup_{parts_};
   Linger linger_{parts_};
+  // Frames have acks to send soon after a program stops polling, so only these let ticks be
+  // skipped.
+  Counter raw_polls_;
   bool is_open_ = false;  // From the end of open(). The pool's lock guards it.
 };
 

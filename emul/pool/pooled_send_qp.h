@@ -60,15 +60,16 @@ class PooledSendQp : public QueuePair, protected TxEndpoint {
     incarnation = random_id();
   }
 
+  [[nodiscard]] bool can_send() const {
+    return attr_.qp_state == IBV_QPS_RTS || attr_.qp_state == IBV_QPS_ERR;
+  }
+
   const std::shared_ptr<Pool> pool_;
   const ibv_qp_cap cap_;
   ibv_qp_attr attr_{};
 
  private:
   Qp& self() { return static_cast<Qp&>(*this); }
-  [[nodiscard]] bool can_send() const {
-    return attr_.qp_state == IBV_QPS_RTS || attr_.qp_state == IBV_QPS_ERR;
-  }
 
   const bool signal_all_;
   CqUse sends_;

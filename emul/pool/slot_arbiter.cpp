@@ -82,6 +82,14 @@ void SlotArbiter::run(CmChannel& channel, bool owes_a_slot, Time now) {
   }
   serve_requests_before(kNever);
 
+  for (auto& offered = transport_.tx_flows.offered; !offered.empty();) {
+    TxFlow& flow = offered.pop_front();
+    if (cache_.has_room_for_raw() && cache_.quota.take(size))
+      connector_.start_raw(flow, channel, now);
+  }
+  transport_.datagrams.has_room = cache_.quota.slots_in_use() < size - size / 4;
+
+  if (wanted != 0 || owes_a_slot) last_full_ = now;
   if (wanted != 0) {
     transport_.housekeeping.schedule(now + kRecheck);
     cache_.quota.ask_others(wanted, now.time_since_epoch() / kMinTurn);

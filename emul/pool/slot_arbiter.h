@@ -18,12 +18,18 @@ class SlotArbiter : PoolPart {
   // `owes_a_slot` says that another pool of the process has asked for one.
   void run(CmChannel& channel, bool owes_a_slot, Time now);
 
+  // Whether the pool has lately had to evict.
+  [[nodiscard]] bool is_crowded(Time now) const {
+    return now < last_full_ + ctx_.options.pool_idle;
+  }
+
  private:
   uint32_t cut_silent(uint32_t wanted, Time now);
   void evict(uint32_t wanted, const Connection* oldest_request, Time now);
 
   Connector& connector_;
   Acceptor& acceptor_;
+  Time last_full_ = Time::min();
   Time last_cut_;
 };
 

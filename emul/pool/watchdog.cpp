@@ -15,22 +15,25 @@ Clock::duration time_for_payloads(const Connection& connection) {
   uint64_t bytes = 0;
   for (const auto& receive : connection.rendezvous_rx.receives()) bytes += receive.length;
   if (const TxFlow* flow = connection.direct_flow()) {
-    for (const SendWqe& wqe : flow->unacked) bytes += wqe.record.length;
+    for (const SendWqe& wqe : flow->unacked) {
+      bytes += wqe.record.length;
+      if (connection.raw) break;
+    }
     for (const SendWqe& wqe : flow->on_device) bytes += wqe.record.length;
   }
   return std::chrono::seconds(bytes / kSlowestBytesPerSecond);
 }
 
 // Only the completions of a passive connection tell whether it failed for that reason.
-bool may_have_refused_rdma(const Connection& connection) {
-  return connection.target != nullptr && connection.ring.qp() != nullptr && !connection.flushed &&
-         !connection.had_error;
+bool cause_is_unknown(const Connection& connection) {
+  return connection.may_have_refused_rdma() && connection.ring.qp() != nullptr &&
+         !connection.flushed && !connection.had_error;
 }
 
 // On irdma a peer's disconnect can overtake the flushes of the failure that caused it.
 Clock::duration time_for_flushes(const Device& device, const Connection& connection) {
   if (connection.ring.requests() != 0) return kFlushTimeout;
-  if (device.is_iwarp() || !may_have_refused_rdma(connection)) return 0ms;
+  if (device.is_iwarp() || !cause_is_unknown(connection)) return 0ms;
   ibv_qp_attr attr{};
   ibv_qp_init_attr init{};
   // mana cannot say, so each of its connections waits a little.
@@ -64,7 +67,7 @@ void Watchdog::check_broken(Connection& connection, Time now) {
     connection.ring.stop_requests();
     connection.flush_deadline = now + time_for_flushes(ctx_.device, connection);
   }
-  const bool awaits_cause = may_have_refused_rdma(connection);
+  const bool awaits_cause = cause_is_unknown(connection);
   if (now >= connection.flush_deadline || (connection.ring.requests() == 0 && !awaits_cause))
     return cache_.destroy_later(connection);
   transport_.housekeeping.schedule(awaits_cause ? now + 1ms : connection.flush_deadline);
@@ -95,6 +98,8 @@ void Watchdog::check_open(Connection& connection, Time now) {
 
   const Clock::duration silence = now - connection.last_heard;
   Clock::duration limit = options.rd_timeout / 2 + time_for_payloads(connection);
+  // The device retries an RNR without a word, and only frames can tell whether the peer runs.
+  if (connection.raw) limit = 2 * interval + time_for_payloads(connection);
   if (connection.is_closing() && !connection.direct) limit = std::min(limit, kSilenceWhileClosing);
   if (silence >= limit) {
     for (TxFlow* flow : connection.tx_streams) {
@@ -103,7 +108,8 @@ void Watchdog::check_open(Connection& connection, Time now) {
                                 now + options.rd_timeout / 4);
     }
     connection.fail("the peer is silent");
-  } else if (silence >= interval && connection.last_ping < connection.last_heard + interval) {
+  } else if (!connection.raw && silence >= interval &&
+             connection.last_ping < connection.last_heard + interval) {
     connection.last_ping = now;
     transport_.scheduler.ping(connection);
   }

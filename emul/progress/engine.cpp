@@ -225,11 +225,12 @@ void Engine::expect_sleep(const CompletionQueue& cq) {
 
 Time Engine::on_wake(Time now) {
   skip_until_ = {};
-  const Time next_tick = take_over(now);
+  const Clock::duration tick = take_over();
   const Time next_work = housekeep(now);
-  if (may_skip_ticks_ && next_tick == now + kMaxTick) {
-    skip_until_ = std::min(next_work, now + kMaxSkip);
-  }
+  // The wait for the lock may have been long, and the program needs a whole tick to poll in.
+  const Time end = Clock::now();
+  if (tick == kMaxTick) skip_until_ = std::min(next_work, end + kMaxSkip);
+  const Time next_tick = tick == Clock::duration::max() ? kNever : end + tick;
   return std::min(next_tick, next_work);
 }
 
@@ -237,19 +238,29 @@ Time Engine::on_wake(Time now) {
 Time Engine::on_timeout(Time now) {
   if (now < skip_until_) {
     const std::unique_lock guard(polling_.lock, std::try_to_lock);
-    const uint64_t before = received_at_last_tick_;
-    if (guard) received_at_last_tick_ = counters_.messages_received.own();
-    if (!guard || received_at_last_tick_ != before) return std::min(now + kMaxTick, skip_until_);
+    const uint64_t before = served_at_last_tick_;
+    if (guard) {
+      received_at_last_tick_ = counters_.messages_received.own();
+      served_at_last_tick_ = self_served_->own();
+    }
+    if (!guard || served_at_last_tick_ != before) return std::min(now + kMaxTick, skip_until_);
   }
   return on_wake(now);
 }
 
-Time Engine::take_over(Time now) {
-  const Guard guard(polling_.lock);
+// Returns the time until the next tick.
+Clock::duration Engine::take_over() {
+  std::unique_lock guard(polling_.lock, std::try_to_lock);
+  if (!guard) {
+    guard.lock();
+    // A program that is inside a verb is about to poll, and events would only get in its way.
+    polling_.polled = true;
+  }
   const uint64_t received_before = counters_.messages_received.get();
   const bool fired = take_events();
   progress();
 
+  served_at_last_tick_ = self_served_->own();
   const uint64_t received = counters_.messages_received.get();
   if (std::exchange(received_at_last_tick_, received) != received_before) grace_ = kGraceTicks;
   // A program that lately took messages itself is only busy. Any other waits for this thread, since
@@ -259,7 +270,7 @@ Time Engine::take_over(Time now) {
   if (grace_ != 0) --grace_;
   if ((std::exchange(polling_.polled, false) || is_busy) && wanted() == Arming::none) {
     tick_ = relied_on ? kFirstTick : std::min<Clock::duration>(2 * tick_, kMaxTick);
-    return now + tick_;
+    return tick_;
   }
   if (fired) notify_if_maybe_solicited();
   // The program has stopped asking for solicited events, and an idle process must cost nothing.
@@ -272,7 +283,7 @@ Time Engine::take_over(Time now) {
   } else {
     tick_ = std::min<Clock::duration>(2 * tick_, kMaxSolicitedOnlyTick);
   }
-  return armed_for_all ? kNever : now + tick_;
+  return armed_for_all ? Clock::duration::max() : tick_;
 }
 
 }  // namespace verbshim

@@ -92,8 +92,8 @@ class Engine : public Watcher, NonCopyable {
   Counters& counters_;
   Reactor* reactor_ = nullptr;
   int (*poll_cq_)(ibv_cq*, int, ibv_wc*) = ctx_.device.ops.poll_cq;
-  // Whether the background thread may skip a tick while the program takes messages itself.
-  bool may_skip_ticks_ = false;
+  // While this grows, the background thread may skip ticks: the program takes messages itself.
+  const Counter* self_served_ = &counters_.messages_received;
   // Pollers skip a dormant engine, which only the background thread drives.
   std::atomic<bool> dormant_{false};
 
@@ -108,7 +108,7 @@ class Engine : public Watcher, NonCopyable {
   void add_filled(CompletionQueue& cq);
   Time on_wake(Time now) final;
   Time on_timeout(Time now) final;
-  Time take_over(Time now);
+  Clock::duration take_over();
   bool take_events();
   [[nodiscard]] Arming wanted() const;
   bool arm_internal_cqs();
@@ -121,6 +121,7 @@ class Engine : public Watcher, NonCopyable {
   std::vector<Filled> filled_;
   Clock::duration tick_;  // The background thread's timer, while no event will wake it.
   uint64_t received_at_last_tick_ = 0;
+  uint64_t served_at_last_tick_ = 0;
   int grace_ = 0;    // For so many more ticks, the program counts as taking its own messages.
   Time skip_until_;  // Only the background thread uses it.
   bool serves_solicited_ = false;  // The internal CQs are armed for solicited messages only.

@@ -145,9 +145,10 @@ void RdQp::reset_sender() {
 Admission RdQp::admit(uint32_t /*recv_qpn*/, uint32_t /*source*/) {
   const ibv_qp_state state = state_;
   const bool early = state == IBV_QPS_RESET || state == IBV_QPS_INIT;
-  return {.status = early                  ? wire::Status::not_ready
-                    : state == IBV_QPS_ERR ? wire::Status::gone
-                                           : wire::Status::ok,
+  const bool gone = state == IBV_QPS_ERR || attr_.pkey_index != 0;
+  return {.status = early  ? wire::Status::not_ready
+                    : gone ? wire::Status::gone
+                           : wire::Status::ok,
           .access = static_cast<uint8_t>(access_given_ ? attr_.qp_access_flags & kRemoteAccess
                                                        : implied_access_),
           .qkey = attr_.qkey,
@@ -157,18 +158,23 @@ Admission RdQp::admit(uint32_t /*recv_qpn*/, uint32_t /*source*/) {
 }
 
 // Returns null for an address handle that is not this context's.
-inline TxFlow* RdQp::find_flow(const ibv_ah* ah, uint32_t qp_num) {
-  qp_num &= kNumberBits;
+[[gnu::always_inline]] inline TxFlow* RdQp::find_flow(const ibv_ah* ah, uint32_t qp_num) {
   if (ah == last_ah_ && last_flow != nullptr && last_flow->key.number == qp_num &&
       last_removals_ == addresses_.removals()) [[likely]] {
     return last_flow;
   }
+  return look_up_flow(ah, qp_num & kNumberBits);
+}
+
+TxFlow* RdQp::look_up_flow(const ibv_ah* ah, uint32_t qp_num) {
   const Path* path = addresses_.find(ah);
   if (path == nullptr) return nullptr;
   last_flow = nullptr;
   last_ah_ = ah;
   last_removals_ = addresses_.removals();
-  return &pool_->transport().tx_flows.flow_to(*this, *path, qp_num);
+  TxFlowTable& table = pool_->transport().tx_flows;
+  if (attr_.pkey_index == 0) return &table.flow_to(*this, *path, qp_num);
+  return &table.flow_to(*this, {path->attr, path->route, kOtherPartition}, qp_num);
 }
 
 [[gnu::always_inline]] inline void RdQp::enqueue(TxFlow& flow, const ibv_send_wr& wr, uint32_t qkey,

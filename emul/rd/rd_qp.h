@@ -35,6 +35,7 @@ class RdQp final : public PooledSendQp<RdQp>, private RxEndpoint {
   Admission admit(uint32_t recv_qpn, uint32_t source) override;
   void take_number(ibv_qp_init_attr_ex& attr, CompletionQueue& recv_cq);
   TxFlow* find_flow(const ibv_ah* ah, uint32_t qp_num);
+  TxFlow* look_up_flow(const ibv_ah* ah, uint32_t qp_num);
   void enqueue(TxFlow& flow, const ibv_send_wr& wr, uint32_t qkey, bool simple, bool is_last);
   void enter(ibv_qp_state before, ibv_qp_state state);
   void reset_sender();

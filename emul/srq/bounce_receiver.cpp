@@ -44,7 +44,6 @@ BounceReceiver::BounceReceiver(DeviceContext& ctx, ibv_pd* pd, uint32_t max_wr, 
       staging_(ctx, polling_, counters_, entries_, members_, lender_, refiller_),
       copier_(ctx, pd, reinterpret_cast<uintptr_t>(&own_slot_)) {
   own_slot_.member = &own_member_;
-  may_skip_ticks_ = true;
   if (marks_writes_) poll_cq_ = write_marks::poll_cq;
   // A queue pair's own queue gets its messages from the pool, unless a plain datagram comes.
   dormant_ = srq == nullptr;
@@ -194,7 +193,9 @@ void BounceReceiver::process_message(Slot& slot, const ibv_wc& wc, PollOutput& o
     settle_loan(slot, wc, output);
     return refiller_.recycle(slot);
   }
-  if (!entries_.empty() && !copier_.is_busy()) {
+  if (entries_.is_reserved()) {
+    on_contention();
+  } else if (!entries_.empty() && !copier_.is_busy()) {
     deliver(slot, wc, Solicited::unknown, output);
     if (copier_.is_busy()) serve_waiting(output);
     return;
@@ -234,7 +235,7 @@ void BounceReceiver::process_error(Slot& slot, const ibv_wc& wc, PollOutput& out
     if (too_long && (entries_.empty() || entries_.front().length > slot.size())) {
       report_short_buffer(slot, "");
     }
-    if (!entries_.empty()) {
+    if (!entries_.empty() && !entries_.is_reserved()) {
       const ibv_wc failure = failed_completion(
           entries_.front().wr_id, too_long ? IBV_WC_LOC_LEN_ERR : wc.status, wc.qp_num);
       entries_.consume();
@@ -317,7 +318,7 @@ void BounceReceiver::serve_waiting(PollOutput& output) {
       entries_.settle();
       complete(slot, slot.arrival, status, Solicited::yes, output);
     }
-    if (waiting_.empty() || entries_.empty()) return;
+    if (waiting_.empty() || entries_.empty() || entries_.is_reserved()) return;
     Slot& slot = waiting_.pop_front();
     if (slot.member->rejecting) {
       refiller_.recycle(slot);

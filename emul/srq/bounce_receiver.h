@@ -26,6 +26,10 @@ class BounceReceiver final : public Engine, private QpErrorMonitor::Listener {
   [[nodiscard]] bool may_owe_drops() const {
     return members_.lossy_count() != 0 && (members_.count() > 1 || entries_.empty());
   }
+  // Whether only the pool's messages have taken entries so far.
+  [[nodiscard]] bool serves_only_the_pool() const { return dormant_ || members_.count() == 0; }
+  // While the entries are reserved, this is told of a message that waits for them.
+  std::function<void()> on_contention;
   // Whether the entry can be added as things are. Otherwise prepare_for() is due, and may throw.
   [[nodiscard]] bool is_ready_for(const Receive& entry) const;
   void prepare_for(ControlSection& section, const Receive& entry);

@@ -9,6 +9,7 @@ namespace verbshim {
 class ReceiveQueue {
  public:
   class Run;
+  class Reservation;
 
   // `srq` is the element of the limit event; null for a queue pair's own queue.
   ReceiveQueue(DeviceContext& ctx, ibv_pd* pd, uint32_t max_wr, uint32_t max_sge, ibv_srq* srq)

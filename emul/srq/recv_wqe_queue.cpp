@@ -61,6 +61,8 @@ void RecvWqeQueue::resize(uint32_t capacity) {
     copy_receive(front(), resized.tail_->receive);
     resized.commit();
   }
+  if (is_reserved()) resized.reserve();
+  while (resized.preposted_ != preposted_) resized.note_preposted();
   *this = std::move(resized);
 }
 

@@ -83,6 +83,24 @@ class RecvWqeQueue {
   void settle();
   void give_back(const Loan& loan);
 
+  // The oldest entries may also be posted on one real queue pair, which then has the whole queue.
+  [[nodiscard]] bool is_reserved() const { return unposted_ != nullptr; }
+  void reserve() { unposted_ = head_; }
+  void release() {
+    unposted_ = nullptr;
+    preposted_ = 0;
+  }
+  [[nodiscard]] uint32_t preposted() const { return preposted_; }
+  [[nodiscard]] const Receive& first_unposted() const { return unposted_->receive; }
+  void note_preposted() {
+    unposted_ = unposted_->next;
+    ++preposted_;
+  }
+  void consume_preposted() {
+    --preposted_;
+    consume();
+  }
+
  private:
   // Linked, so that a step needs no test for the end. Room for the SGEs follows each.
   struct Cell {
@@ -103,6 +121,8 @@ class RecvWqeQueue {
   std::vector<std::byte> storage_;
   Cell* head_;
   Cell* tail_;
+  Cell* unposted_ = nullptr;
+  uint32_t preposted_ = 0;
 };
 
 // Copies `data` into a receive from `offset` on, with the checks that hardware makes. As there,

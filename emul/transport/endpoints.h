@@ -56,11 +56,27 @@ class TxEndpoint : public Link<Registered> {
   ~TxEndpoint() = default;
 };
 
+inline wire::Open open_of(const TxFlow& flow, uint32_t sequence) {
+  const TxEndpoint& sender = flow.sender;
+  return {wire::Kind::open,
+          sender.service,
+          flow.stream,
+          sequence,
+          flow.peer.flow_id,
+          sender.incarnation,
+          flow.peer.incarnation,
+          sender.number,
+          flow.key.number,
+          sender.recv_qpn,
+          0};
+}
+
 // A receiver's answer to one sender. It holds for as long as `*version == version_seen`.
 struct Admission {
   wire::Status status = wire::Status::gone;
   uint8_t access = 0;     // The IBV_ACCESS_REMOTE_* flags.
   uint8_t rnr_timer = 0;  // The code of min_rnr_timer.
+  bool is_local = true;   // Only this context can change it, and it then reviews its connections.
   uint32_t qkey = 0;
   uint32_t qp_num = 0;  // For the receive completions.
   uint32_t version_seen = 0;
@@ -91,7 +107,8 @@ struct RxStream : Link<OfFlow>, Link<AckDue>, Link<Starved> {
   uint16_t id = 0;
   wire::Status stop = wire::Status::ok;  // Otherwise it drops all it gets until the next Open.
   bool stop_sent = false;
-  bool resume = false;  // Receives have been posted since the stop, so an ack of ok follows it.
+  bool resume = false;      // Receives have been posted since the stop, so an ack of ok follows it.
+  bool offers_raw = false;  // With its next ack.
 
   void halt(wire::Status status) {
     stop = status;
@@ -127,6 +144,15 @@ class RxEndpoint {
   uint16_t port = 0;  // Of the RDMA CM; zero until it listens.
   uint32_t max_sge = 1;
   uint64_t incarnation = 0;
+
+  FrameChannel* raw = nullptr;  // The channel for which the queue is reserved.
+
+  // A flow earns a raw connection by sending alone, and in a way that gains nothing from frames.
+  // The threshold is where its frames have cost about as much as a connection does.
+  static constexpr uint32_t kFirstRawThreshold = 1024;
+  const RxFlow* steady_flow = nullptr;  // It is only compared.
+  uint32_t steadiness = 0;
+  uint32_t raw_threshold = kFirstRawThreshold;
 
   virtual Admission admit(uint32_t recv_qpn, uint32_t source) = 0;
   // A message through this receive queue pair has failed a receive.

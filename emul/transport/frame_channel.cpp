@@ -38,6 +38,11 @@ void FrameChannel::write_acks(wire::Writer& writer) {
       if (stream.resume) acks_due.push_back(stream);
     }
     writer.write(ack);
+    if (stream.offers_raw) [[unlikely]] {
+      stream.offers_raw = false;
+      writer.write_extension(wire::Kind::raw_offer,
+                             wire::RawOffer{stream.id, stream.admission.qkey});
+    }
   }
 }
 

@@ -6,12 +6,17 @@
 namespace verbshim {
 
 struct ReadyToSend;  // Tags channels that may have a frame to send.
+struct Preposting;   // Tags raw channels for which a receive queue is reserved.
 struct AckDelayed;   // Tags channels whose acks wait for a reply to ride on.
 
 // All that flows see of a connection: streams, which share its frames. A shared channel lives in
 // the plugin's PD and carries any flow between two pools. A direct one lives in the programs' PDs
-// and carries one flow, so that a bad key breaks nothing else. The pool's lock guards it.
-class FrameChannel : public Link<ReadyToSend>, public Link<AckDelayed>, public Link<AwaitsFrame> {
+// and carries one flow, so that a bad key breaks nothing else. A raw one is a direct one
+// that carries bare messages in place of frames. The pool's lock guards it.
+class FrameChannel : public Link<ReadyToSend>,
+                     public Link<AckDelayed>,
+                     public Link<AwaitsFrame>,
+                     public Link<Preposting> {
  public:
   // A channel only moves down this list.
   enum class State : uint8_t {
@@ -28,14 +33,18 @@ class FrameChannel : public Link<ReadyToSend>, public Link<AckDelayed>, public L
   FrameRing ring;
   bool active = false;  // This end asked for it.
   bool direct = false;
+  bool raw = false;
   uint8_t version = wire::kMinVersion;
+  uint8_t features = 0;  // The bits that both ends have.
   Route route;
+  ibv_ah_attr way{};  // To the peer, as its queue pair has it; not on iWARP.
   uint64_t peer_pool = 0;
 
   // The TxFlowTable and the FrameWriter write these.
   std::vector<TxFlow*> tx_streams;  // By stream; null where a flow has left.
   List<TxFlow, Queued> ready;       // The flows that have something to send, served in turn.
   TxFlow* initiator = nullptr;      // The flow that it is being made for.
+  TxFlow* mover = nullptr;          // The flow whose next_channel it is.
   RendezvousTx rendezvous_tx;
   uint32_t backlog = 0;        // Roughly, the bytes that wait for a frame.
   uint8_t data_sent = 0;       // Frames with a message or an RTS. It wraps.
@@ -47,6 +56,9 @@ class FrameChannel : public Link<ReadyToSend>, public Link<AckDelayed>, public L
   uint8_t access = 0;          // What the passive end of a direct channel allows RDMA to do,
   uint32_t rdma_qkey = 0;      // with this Q_Key.
   bool made_for_rdma = false;  // So `access` is as fresh as can be, until RDMA is first posted.
+  uint8_t queueing =
+      0;  // On a raw one: grows while short messages queue up, and shrinks otherwise.
+  uint32_t own_datagram_qp = 0;  // Its number goes out in the next frame, unless it is zero.
 
   // The RxFlowTable and the Transport write these.
   std::vector<std::unique_ptr<RxStream>> rx_streams;  // By stream, with gaps.
@@ -57,6 +69,16 @@ class FrameChannel : public Link<ReadyToSend>, public Link<AckDelayed>, public L
   uint8_t data_seen = 0;                   // Frames with a message or an RTS. It wraps.
   uint8_t data_unanswered = 0;             // Those of them since this end's last frame.
   uint8_t peer_flags = 0;
+  bool peer_takes_datagrams = false;
+
+  // The RawReceiver writes these, but for the first.
+  uint32_t most_receives = 0;   // That its queue pair holds.
+  uint32_t most_preposted = 0;  // So far.
+  uint32_t refill_at = 0;       // More are posted once no more than this many are left.
+  bool is_recalled = false;
+  Time reserved_at;
+
+  // The Transport writes these.
   bool had_burst = false;   // Of data frames, since the FrameBalancer last cleared it.
   bool distrusted = false;  // A frame was not handled whole, so no later one may be.
   bool flushed = false;     // Some request completed as flushed.

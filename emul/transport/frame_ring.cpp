@@ -9,7 +9,7 @@ void FrameRing::attach(FrameSlab& slab, FrameSrq* srq) {
   set_depth(wire::kMinDepth);
 }
 
-bool FrameRing::start(Owned<ibv_qp> qp) {
+bool FrameRing::start(Owned<ibv_qp> qp, uint8_t receives) {
   qp_ = std::move(qp);
   recv_sge_.length = wire::kFrameBytes;
   send_wr_.wr_id = make_wr_id(index, WorkKind::frame);
@@ -17,8 +17,8 @@ bool FrameRing::start(Owned<ibv_qp> qp) {
   send_wr_.num_sge = 1;
   send_wr_.opcode = IBV_WR_SEND;
   recv_wr_ = {make_wr_id(index, WorkKind::receive), nullptr, &recv_sge_, 1};
-  announced_ = depth_;
-  return fill(depth_);
+  announced_ = receives;
+  return fill(receives);
 }
 
 void FrameRing::detach() {
@@ -75,10 +75,10 @@ bool FrameRing::send_frame(const wire::Writer& frame, uint8_t data_seen, uint8_t
   ++sent_;
   announced_ = posted_;
   send_sge_ = {reinterpret_cast<uintptr_t>(from.data), frame.size(), from.lkey};
-  send_wr_.send_flags = 0;
+  send_wr_.send_flags = frame.size() <= max_inline ? IBV_SEND_INLINE : 0;
   if (signalled || frames_sent_ % (kSlots / 2) == 0) {
     send_wr_.wr_id = make_wr_id(index, WorkKind::frame, frames_sent_);
-    send_wr_.send_flags = IBV_SEND_SIGNALED;
+    send_wr_.send_flags |= IBV_SEND_SIGNALED;
   }
   ibv_send_wr* bad = nullptr;
   return device_.ops.post_send(qp(), &send_wr_, &bad) == 0;

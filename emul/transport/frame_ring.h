@@ -1,6 +1,7 @@
 #pragma once
 
 #include "emul/transport/frame_srq.h"
+#include "emul/transport/send_queue.h"
 
 namespace verbshim {
 
@@ -12,20 +13,23 @@ namespace verbshim {
 // long one is the slab's, and is signalled so that it goes back at once.
 class FrameRing {
  public:
-  static constexpr uint32_t kMaxRequests = 128;  // RDMA and payloads in flight.
+  static constexpr uint32_t kMaxRequests = 128;   // RDMA and payloads in flight.
+  static constexpr uint32_t kMaxPreposted = 512;  // The program's receives, on a raw connection.
+  static constexpr uint32_t kInlineBytes = 96;    // A 64-byte message and an ack, in a frame.
   static constexpr uint8_t kSlots = wire::kMaxDepth;
   static constexpr uint32_t kSlotBytes = wire::kFrameBytes / kSlots;
 
   FrameRing(const Device& device, uint32_t table_index) : index(table_index), device_(device) {}
 
   const uint32_t index;
+  uint32_t max_inline = 0;  // Bytes. It is set before the ring starts.
 
   // The free frames that attach() needs.
   static uint32_t frames_needed(bool has_srq) { return has_srq ? 1 : 1 + wire::kMinDepth; }
   // Without an SRQ, the ring receives into frames of its own.
   void attach(FrameSlab& slab, FrameSrq* srq);
   // Takes the queue pair, in INIT or later, and posts the first receives.
-  bool start(Owned<ibv_qp> qp);
+  bool start(Owned<ibv_qp> qp, uint8_t receives = wire::kMinDepth);
   Owned<ibv_qp> release_qp() { return std::move(qp_); }
   // Gives every frame back. The queue pair has been destroyed.
   void detach();
@@ -72,6 +76,19 @@ class FrameRing {
   bool on_frames_done(uint16_t count);
   // For RDMA and rendezvous payloads.
   bool post_request(ibv_send_wr wr, WorkKind kind, uint16_t count = 0);
+  // The same for a bare message. No frame follows one. `flags` may add IBV_SEND_INLINE.
+  bool post_raw(const SendWqe& wqe, unsigned flags) {
+    send_wr_.wr_id = make_wr_id(index, WorkKind::raw_send);
+    send_wr_.sg_list = wqe.sges;
+    send_wr_.num_sge = wqe.sge_count;
+    send_wr_.opcode = wqe.opcode;
+    send_wr_.send_flags = IBV_SEND_SIGNALED | flags;
+    send_wr_.imm_data = wqe.record.immediate;
+    ibv_send_wr* bad = nullptr;
+    if (device_.ops.post_send(qp(), &send_wr_, &bad) != 0) return false;
+    ++requests_;
+    return true;
+  }
   void on_request_done() { --requests_; }
   [[nodiscard]] uint32_t requests() const { return requests_; }
 

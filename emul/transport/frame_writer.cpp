@@ -24,15 +24,6 @@ bool note_drained(FrameChannel& channel) {
          channel.ring.all_frames_done();
 }
 
-void write_open(TxFlow& flow, wire::Writer& writer) {
-  const TxEndpoint& sender = flow.sender;
-  writer.write(wire::Open{wire::Kind::open, sender.service, flow.stream,
-                          flow.unsent.front().sequence, flow.peer.flow_id, sender.incarnation,
-                          flow.peer.incarnation, sender.number, flow.key.number, sender.recv_qpn,
-                          0});
-  flow.needs_open = false;
-}
-
 // Returns the end of what it wrote.
 [[gnu::always_inline]] inline std::byte* write_fast(SendWqe& wqe, uint16_t stream,
                                                     const std::byte* payload, std::byte* to) {
@@ -49,23 +40,11 @@ void write_open(TxFlow& flow, wire::Writer& writer) {
 // Returns null unless the WQE may take the fast path and the CPU may read its payload.
 [[gnu::always_inline]] inline const std::byte* FrameWriter::fast_payload(const TxEndpoint& sender,
                                                                          const SendWqe& wqe) {
-  if (!wqe.is_fast) return nullptr;
-  if (wqe.is_inline) return wqe.inline_data;
-  const ibv_sge& sge = *wqe.sges;
-  MrCacheEntry& cached = mr_cache_;
-  // Senders in different protection domains share the cache.
-  const uint64_t key = uint64_t{sender.queue.pd_handle()} << 32 | sge.lkey;
-  if (cached.key != key) [[unlikely]] {
-    cached = regions_.cache_entry(sge.lkey, sender.queue.pd_handle(), false);
-    if (cached.key == MrCacheEntry::kNoKey) return nullptr;
-    cached.key = key;
-  }
-  return cached.covers(sge.addr, sge.length) ? cached.at(sge.addr) : nullptr;
+  return wqe.is_fast ? sender.queue.locate_payload(wqe, mr_cache_) : nullptr;
 }
 
 [[gnu::flatten]] bool FrameWriter::send_alone(TxFlow& flow, SendWqe& wqe) {
-  if (flow.state != TxFlow::State::open || flow.needs_open || flow.paused || flow.rendezvous_only ||
-      flow.in_flight >= flow.window) {
+  if (flow.needs_open || flow.paused || flow.rendezvous_only || flow.in_flight >= flow.window) {
     return false;
   }
   FrameChannel& channel = *flow.channel;
@@ -123,6 +102,12 @@ void FrameWriter::send(FrameChannel& channel, bool flush_acks) {
 
     wire::Writer writer = has_data ? ring.long_frame() : ring.short_frame();
     channel.write_acks(writer);
+    if (channel.own_datagram_qp != 0) [[unlikely]] {
+      if (writer.write_extension(wire::Kind::datagram_port,
+                                 wire::DatagramPort{channel.own_datagram_qp})) {
+        channel.own_datagram_qp = 0;
+      }
+    }
     const uint64_t sent_before = counters_.messages_sent.own();
     if (has_data && write_flows(channel, writer)) {
       channel.count_data_frame(counters_.messages_sent.own() - sent_before);
@@ -210,7 +195,7 @@ inline bool FrameWriter::write_messages(TxFlow& flow, wire::Writer& writer, bool
     record.stream = flow.stream;
     const uint32_t bytes = record.payload_bytes();
     if (writer.room() < sizeof(wire::Open) + sizeof(record) + bytes) return false;
-    if (flow.needs_open) write_open(flow, writer);
+    if (std::exchange(flow.needs_open, false)) writer.write(open_of(flow, wqe.sequence));
     if (bytes != 0 && !flow.sender.queue.copy_payload(wqe, writer.next() + sizeof(record))) {
       wqe.fail(IBV_WC_LOC_PROT_ERR);
       continue;
@@ -259,6 +244,8 @@ std::optional<wire::Kind> FrameWriter::next_message(TxFlow& flow) {
       return wire::Kind::message;
     } else if (flow.rts_in_flight == wire::kMaxRts) {
       break;
+    } else if (wqe.opcode == IBV_WR_SEND_WITH_INV && (channel.features & wire::kInvalidates) == 0) {
+      wqe.fail(IBV_WC_REM_INV_REQ_ERR);
     } else if (const ibv_wc_status error = flow.sender.queue.prepare_for_device(wqe)) {
       wqe.fail(error);
     } else {
@@ -274,6 +261,7 @@ void FrameWriter::post_rdma(TxFlow& flow) {
   SendWqe& wqe = flow.unsent.front();
   const unsigned needed = wqe.remote_access();
   channel.made_for_rdma = false;
+  flow.peer.needs_frames = true;
   // Some devices ignore a queue pair's access flags, so the peer's are checked here as well.
   if (channel.access == wire::Answer::kWrongQkey) return wqe.fail(IBV_WC_REM_INV_RD_REQ_ERR);
   if ((channel.access & needed) == 0) return wqe.fail(IBV_WC_REM_ACCESS_ERR);
@@ -308,6 +296,8 @@ void FrameWriter::on_request_done(FrameChannel& channel, const ibv_wc& wc) {
                           wc.status == IBV_WC_WR_FLUSH_ERR ? IBV_WC_RETRY_EXC_ERR : wc.status);
     }
     flow->deadline = flow->linger_until = kNever;
+  } else if (flow != nullptr && flow->is_invalidating() && wc.status != IBV_WC_WR_FLUSH_ERR) {
+    flow->unacked.front().status = wc.status;
   }
   if (wc.status != IBV_WC_SUCCESS) channel.fail(ibv_wc_status_str(wc.status));
   if (!channel.is_open()) return;

@@ -9,14 +9,13 @@ namespace verbshim {
 class FrameWriter {
  public:
   FrameWriter(Engine& engine, TxScheduler& scheduler, TxFlowTable& flows)
-      : regions_(engine.ctx().regions),
-        mr_cache_(engine.polling().mr_cache),
+      : mr_cache_(engine.polling().mr_cache),
         counters_(engine.counters()),
         scheduler_(scheduler),
         flows_(flows) {}
 
-  // The fast path for a message with nothing before it, which gets a frame at once and enters no
-  // queue. Returns whether it was sent.
+  // The fast path for an open flow's message with nothing before it, which gets a frame at once and
+  // enters no queue. Returns whether it was sent.
   bool send_alone(TxFlow& flow, SendWqe& wqe);
   // Sends all that the channel may send now. Acks alone get a frame only with `flush_acks`.
   [[gnu::noinline]] void send(FrameChannel& channel, bool flush_acks);
@@ -32,7 +31,6 @@ class FrameWriter {
   std::optional<wire::Kind> next_message(TxFlow& flow);
   void post_rdma(TxFlow& flow);
 
-  const Regions& regions_;
   MrCacheEntry& mr_cache_;
   Counters& counters_;
   TxScheduler& scheduler_;

@@ -38,7 +38,7 @@ std::array<std::byte, kGrhBytes> incoming_grh(const Device& device, const Route&
   }
   ibv_grh grh{};
   grh.version_tclass_flow = htonl(6U << 28);
-  grh.next_hdr = IPPROTO_UDP;
+  grh.next_hdr = route.is_infiniband ? kInfinibandTransport : uint8_t{IPPROTO_UDP};
   grh.hop_limit = kHopLimit;
   memcpy(&grh.sgid, route.remote.bytes.data(), sizeof(grh.sgid));
   memcpy(&grh.dgid, route.local.bytes.data(), sizeof(grh.dgid));

@@ -17,9 +17,9 @@ const char* RendezvousTx::send_payload(FrameRing& ring, const TxFlow* flow) {
     for (const SendWqe& wqe : flow->unacked) {
       if (wqe.sequence != cts_.front().sequence || wqe.record.kind != wire::Kind::rts) continue;
       cts_.pop_front();
-      return ring.post_request(wqe.to_wr(IBV_WR_SEND), WorkKind::payload)
-                 ? nullptr
-                 : "the device refused a send";
+      ibv_send_wr wr = wqe.to_wr(wqe.opcode == IBV_WR_SEND_WITH_INV ? wqe.opcode : IBV_WR_SEND);
+      wr.invalidate_rkey = wqe.rkey;
+      return ring.post_request(wr, WorkKind::payload) ? nullptr : "the device refused a send";
     }
   }
   return "the peer sent a CTS that answers no RTS";

@@ -11,6 +11,10 @@ using wire::Status;
 // This is twice as long as a sender goes on resending what may have arrived.
 constexpr auto kFlowLifetime = 30min;
 constexpr size_t kMaxFlows = 1 << 18;
+// A raw connection saves a large message a round trip, so that counts as this many short ones.
+constexpr uint32_t kRendezvousWeight = 32;
+constexpr uint32_t kMaxRawThreshold = 1 << 24;
+constexpr uint32_t kMinEntriesForRaw = 4;
 
 RxStream* stream_of(const FrameChannel& channel, const wire::Message& message) {
   return message.stream < channel.rx_streams.size() ? channel.rx_streams[message.stream].get()
@@ -72,6 +76,13 @@ bool RxFlowTable::on_open(FrameChannel& channel, const wire::Open& open) {
     refuse(stream, wire::absent(open.service));
   } else if (RxFlow* flow = find_flow(*receiver, open); flow == nullptr || recall_receives(*flow)) {
     refuse(stream, Status::busy);
+  } else if (receiver->raw != nullptr) {
+    // Messages may still complete on the raw channel, so the flow's sequence number must not move.
+    wire::Open unmoved = open;
+    unmoved.sequence = flow->expected;
+    recall_(*receiver->raw);
+    bind(stream, *flow, receiver->raw != nullptr ? unmoved : open);
+    if (stream.stop == Status::ok) awaits_recall(stream);
   } else {
     bind(stream, *flow, open);
   }
@@ -108,6 +119,10 @@ void RxFlowTable::bind(RxStream& stream, RxFlow& flow, const wire::Open& open) {
   if (receiver.service == wire::Service::rd) {
     stream.completion.byte_len = kGrhBytes;
     stream.completion.wc_flags = IBV_WC_GRH;
+    if (stream.channel->route.is_infiniband) {
+      stream.completion.slid = stream.channel->way.dlid;
+      stream.completion.sl = stream.channel->way.sl;
+    }
   }
   if (receiver.replies != nullptr) {
     tx_flows_.learn(*receiver.replies, {stream.channel->route.remote, open.source},
@@ -138,7 +153,8 @@ bool RxFlowTable::deliver_run(FrameChannel& channel, wire::Reader& reader) {
   if (!reader.peek(message) || message.flags != 0 || channel.direct) return false;
   RxStream* stream = stream_of(channel, message);
   if (stream == nullptr || message.qkey != stream->fast_qkey ||
-      stream->next != stream->flow->expected || !stream->admission.is_current()) {
+      stream->next != stream->flow->expected || !stream->admission.is_current() ||
+      stream->receiver->raw != nullptr) {
     return false;
   }
 
@@ -169,16 +185,17 @@ bool RxFlowTable::deliver_run(FrameChannel& channel, wire::Reader& reader) {
   stream->flow->expected = stream->next += count;
   stream->window = run.left();
   channel.acks_due.push_back(*stream);
+  note_steadiness(*stream, count == 1 ? 1 : 0);
   return true;
 }
 
 bool RxFlowTable::on_message(FrameChannel& channel, const wire::Message& message,
                              std::span<const std::byte> payload) {
-  if (stream_of(channel, message) == nullptr) return false;
+  if (stream_of(channel, message) == nullptr || channel.raw) return false;
   RxStream& stream = *stream_of(channel, message);
   if (stream.stop != Status::ok) return true;
   const uint32_t sequence = stream.next++;
-  if (!admits(stream, message, sequence)) return true;
+  if (!admits(stream, message, sequence) || awaits_recall(stream)) return true;
 
   RxEndpoint& receiver = *stream.receiver;
   ibv_wc wc = stream.completion;
@@ -211,7 +228,40 @@ bool RxFlowTable::on_message(FrameChannel& channel, const wire::Message& message
   counters_.messages_received.add();
   counters_.bytes_copied.add(payload.size());
   channel.acks_due.push_back(stream);
+  note_steadiness(stream, 1);
   return true;
+}
+
+// Returns whether a raw channel still has the receive queue. The stream is then resumed later.
+bool RxFlowTable::awaits_recall(RxStream& stream) {
+  if (stream.receiver->raw != nullptr) recall_(*stream.receiver->raw);
+  if (stream.receiver->raw == nullptr) return false;
+  starved_.push_back(stream);
+  refuse(stream, Status::busy);
+  return true;
+}
+
+// A weight of zero is for messages that have gained from sharing a frame.
+inline void RxFlowTable::note_steadiness(RxStream& stream, uint32_t weight) {
+  RxEndpoint& receiver = *stream.receiver;
+  if (std::exchange(receiver.steady_flow, stream.flow) != stream.flow || weight == 0) {
+    receiver.steadiness = 0;
+    return;
+  }
+  receiver.steadiness += weight;
+  if (receiver.steadiness >= receiver.raw_threshold) [[unlikely]] {
+    offer_raw(stream);
+  }
+}
+
+// Each offer that comes to nothing makes the next one rarer.
+void RxFlowTable::offer_raw(RxStream& stream) {
+  RxEndpoint& receiver = *stream.receiver;
+  receiver.steadiness = 0;
+  receiver.raw_threshold = std::min(4 * receiver.raw_threshold, kMaxRawThreshold);
+  stream.offers_raw = (stream.channel->features & wire::kRaw) != 0 && stream.admission.is_local &&
+                      stream.window >= kMinEntriesForRaw &&
+                      engine_.ctx().capabilities.acks_mean_delivery();
 }
 
 // Returns whether the message is new and may take a receive.
@@ -283,9 +333,15 @@ bool RxFlowTable::on_payload(FrameChannel& channel, const ibv_wc& wc) {
     ++stream.flow->expected;
     counters_.messages_received.add();
     ibv_wc completion = receive.completion;
+    // Soft-RoCE sets the kernel's own bit for this, which otherwise means nothing on RC.
+    if ((wc.wc_flags & (IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK)) != 0 && wc.invalidated_rkey != 0) {
+      completion.wc_flags |= IBV_WC_WITH_INV;
+      completion.invalidated_rkey = wc.invalidated_rkey;
+    }
     const uint32_t left = queue.settle(
         {stream.receiver->cq, completion, nullptr, receive.solicited}, *scheduler_.output);
     stream.window = left + receives.size() - 1;
+    note_steadiness(stream, kRendezvousWeight);
   } else {
     queue.give_back(receive.loan);
   }
@@ -301,14 +357,20 @@ bool RxFlowTable::on_payload(FrameChannel& channel, const ibv_wc& wc) {
 void RxFlowTable::on_channel_lost(FrameChannel& channel) {
   const bool held_receives = !channel.rendezvous_rx.empty();
   channel.rendezvous_rx.give_back();
-  for (; !channel.rx_streams.empty(); channel.rx_streams.pop_back()) {
-    if (channel.rx_streams.back()) unbind(*channel.rx_streams.back());
-  }
+  unbind_all(channel);
+  channel.rx_streams.clear();
   if (held_receives) resume_starved(false);
+}
+
+void RxFlowTable::unbind_all(FrameChannel& channel) {
+  for (const std::unique_ptr<RxStream>& stream : channel.rx_streams) {
+    if (stream) unbind(*stream);
+  }
 }
 
 void RxFlowTable::resume_starved(bool all) {
   starved_.for_each([&](RxStream& stream) {
+    if (stream.receiver->raw != nullptr && !all) return;
     if (!all && (stream.window = stream.receiver->queue.available(engine_)) == 0) return;
     List<RxStream, Starved>::remove(stream);
     stream.resume = true;

@@ -10,8 +10,14 @@ namespace verbshim {
 // protocol.
 class RxFlowTable {
  public:
-  RxFlowTable(Engine& engine, TxScheduler& scheduler, TxFlowTable& tx_flows)
-      : engine_(engine), counters_(engine.counters()), scheduler_(scheduler), tx_flows_(tx_flows) {}
+  // `recall` ends a raw channel's hold on its receive queue, at once or soon.
+  RxFlowTable(Engine& engine, TxScheduler& scheduler, TxFlowTable& tx_flows,
+              std::function<void(FrameChannel&)> recall)
+      : engine_(engine),
+        counters_(engine.counters()),
+        scheduler_(scheduler),
+        tx_flows_(tx_flows),
+        recall_(std::move(recall)) {}
 
   // Returns false if another receiver has the number.
   bool add(RxEndpoint& receiver) {
@@ -34,6 +40,8 @@ class RxFlowTable {
   [[gnu::noinline]] bool on_payload(FrameChannel& channel, const ibv_wc& wc);
   // The channel's queue pair has been destroyed.
   void on_channel_lost(FrameChannel& channel);
+  // Parts the channel's streams from their flows, and keeps their memory.
+  void unbind_all(FrameChannel& channel);
   // Asks senders that found no receive to go on: those that have one now, or with `all` each of
   // them, so that they hear of a change in what is admitted.
   void resume_starved(bool all);
@@ -48,6 +56,9 @@ class RxFlowTable {
   bool admits(RxStream& stream, const wire::Message& message, uint32_t sequence);
   bool on_rts(RxStream& stream, uint32_t length, const ReceiveQueue::Arrival& arrival,
               uint32_t sequence);
+  bool awaits_recall(RxStream& stream);
+  void note_steadiness(RxStream& stream, uint32_t weight);
+  [[gnu::noinline]] void offer_raw(RxStream& stream);
   void refuse(RxStream& stream, wire::Status status);
   void refuse(RxStream& stream, ReceiveQueue::Outcome outcome);
 
@@ -55,6 +66,7 @@ class RxFlowTable {
   Counters& counters_;
   TxScheduler& scheduler_;
   TxFlowTable& tx_flows_;
+  const std::function<void(FrameChannel&)> recall_;
   std::unordered_map<uint64_t, RxEndpoint*> receivers_;  // By service and number.
   List<RxStream, Starved> starved_;
   List<RxFlow, Unbound> unbound_;  // Oldest first.

@@ -38,6 +38,10 @@ ibv_wc_opcode completion_opcode(ibv_wr_opcode opcode) {
       return IBV_WC_COMP_SWAP;
     case IBV_WR_ATOMIC_FETCH_AND_ADD:
       return IBV_WC_FETCH_ADD;
+    case IBV_WR_LOCAL_INV:
+      return IBV_WC_LOCAL_INV;
+    case IBV_WR_BIND_MW:
+      return IBV_WC_BIND_MW;
     default:
       return IBV_WC_SEND;
   }
@@ -96,9 +100,18 @@ int SendQueue::check(std::span<const Work> batch) const {
 }
 
 int SendQueue::check(const ibv_send_wr& wr) const {
+  const auto has = [this](uint64_t op) { return (send_ops_ & op) != 0; };
+  // Programs leave the SGEs of these two unset.
+  if (wr.opcode == IBV_WR_LOCAL_INV) return has(IBV_QP_EX_WITH_LOCAL_INV) ? 0 : EINVAL;
+  if (wr.opcode == IBV_WR_BIND_MW) {
+    return has(IBV_QP_EX_WITH_BIND_MW) && wr.bind_mw.mw != nullptr ? 0 : EINVAL;
+  }
   if (static_cast<uint32_t>(wr.num_sge) > max_sge_) return EINVAL;
   const bool is_inline = (wr.send_flags & IBV_SEND_INLINE) != 0;
   switch (wr.opcode) {
+    case IBV_WR_SEND_WITH_INV:
+      if (!has(IBV_QP_EX_WITH_SEND_WITH_INV)) return EINVAL;
+      [[fallthrough]];
     case IBV_WR_SEND:
     case IBV_WR_SEND_WITH_IMM:
     case IBV_WR_RDMA_WRITE:
@@ -114,6 +127,12 @@ int SendQueue::check(const ibv_send_wr& wr) const {
 }
 
 void SendQueue::add_slow(SendWqe& wqe, const ibv_send_wr& wr) const {
+  if (is_local(wr.opcode)) {
+    wqe.traits = SendWqe::kLocal;
+    wqe.record.length = wqe.sge_count = 0;
+    wqe.is_fast = false;
+    return;
+  }
   const uint64_t length = length_of(wr);
   const auto set = [](uint8_t& bits, bool on, uint8_t bit) { bits |= on ? bit : 0; };
   wqe.record.length = static_cast<uint32_t>(length);
@@ -159,6 +178,11 @@ void SendQueue::add_slow(SendWqe& wqe, const ibv_send_wr& wr) const {
     wqe.traits |= SendWqe::kRdma;
     wqe.remote_address = wr.wr.rdma.remote_addr;
     wqe.rkey = wr.wr.rdma.rkey;
+  } else if (wr.opcode == IBV_WR_SEND_WITH_INV) {
+    // Only the peer's device can invalidate, so this goes by rendezvous. With the fence, a failure
+    // of the payload is known to be this WQE's.
+    wqe.traits |= SendWqe::kLarge | SendWqe::kFenced;
+    wqe.rkey = wr.invalidate_rkey;
   } else if (length > wire::kMaxEager ||
              (!wqe.is_inline && ctx_.regions.unreachable(wqe.sges, wqe.sge_count))) {
     wqe.traits |= SendWqe::kLarge;
@@ -180,12 +204,8 @@ ibv_wc_status SendQueue::retire(CompletionOrder& order, uint32_t qp_num, PollOut
         if (later->done) later->status = IBV_WC_WR_FLUSH_ERR;
       }
     } else if (wqe.signalled) {
-      ibv_wc wc{};
-      wc.wr_id = wqe.wr_id;
-      wc.opcode = wqe.opcode == IBV_WR_SEND ? IBV_WC_SEND : completion_opcode(wqe.opcode);
-      wc.byte_len = wqe.record.length;
-      wc.qp_num = qp_num;
-      cq_.emit(output, wc, Solicited::no);
+      const auto opcode = wqe.opcode == IBV_WR_SEND ? IBV_WC_SEND : completion_opcode(wqe.opcode);
+      cq_.emit(output, completion_of(wqe, opcode, qp_num), Solicited::no);
     }
   }
   if (order.oldest == nullptr) order.end = &order.oldest;

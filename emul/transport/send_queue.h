@@ -17,6 +17,7 @@ struct SendWqe : intrusive::slist_base_hook<intrusive::link_mode<intrusive::norm
     kLarge = 1 << 1,  // The device must read the payload, so it goes by rendezvous.
     kFenced = 1 << 2,
     kFailed = 1 << 3,  // It will complete with `status` when its turn comes.
+    kLocal = 1 << 4,   // It binds or invalidates a window, and belongs to no flow.
   };
 
   SendWqe* later = nullptr;  // The next in its CompletionOrder, or among the free WQEs.
@@ -33,7 +34,7 @@ struct SendWqe : intrusive::slist_base_hook<intrusive::link_mode<intrusive::norm
   ibv_wr_opcode opcode = IBV_WR_SEND;
   ibv_wc_status status = IBV_WC_SUCCESS;
   uint32_t target = 0;  // XRC: the SRQ's number.
-  uint32_t rkey = 0;
+  uint32_t rkey = 0;    // Also the one that a send invalidates.
   uint64_t remote_address = 0;
   uint64_t compare_add = 0;
   uint64_t swap = 0;
@@ -101,6 +102,11 @@ class SendQueue {
   [[nodiscard]] int check(const ibv_send_wr& wr) const;
   // The same for a batch, which must fit whole.
   [[nodiscard]] int check(std::span<const Work> batch) const;
+  // Lets check() pass the requests that bind and invalidate windows, if the device has them.
+  void allow_windows() { send_ops_ = window_ops(ctx_.device); }
+  static bool is_local(ibv_wr_opcode opcode) {
+    return opcode == IBV_WR_LOCAL_INV || opcode == IBV_WR_BIND_MW;
+  }
   // Whether it is a small send from one SGE with no option, which needs no check.
   [[nodiscard]] bool is_simple(const ibv_send_wr& wr) const {
     return wr.opcode == IBV_WR_SEND && wr.num_sge == 1 &&
@@ -113,6 +119,13 @@ class SendQueue {
   // Hands the program the completions that are due. Returns the first error among them.
   ibv_wc_status retire(CompletionOrder& order, uint32_t qp_num, PollOutput& output,
                        bool stops_on_error);
+  // The same for the oldest alone, which is a send that has succeeded.
+  void retire_send(CompletionOrder& order, uint32_t qp_num, PollOutput& output) {
+    const SendWqe& wqe = *order.oldest;
+    if (wqe.signalled) cq_.emit(output, completion_of(wqe, IBV_WC_SEND, qp_num), Solicited::no);
+    free_oldest(order);
+    if (order.oldest == nullptr) order.end = &order.oldest;
+  }
   // Frees the order's WQEs, which never complete.
   void discard(CompletionOrder& order);
 
@@ -120,9 +133,30 @@ class SendQueue {
   ibv_wc_status prepare_for_device(SendWqe& wqe);
   // Returns false if a key is bad.
   bool copy_payload(const SendWqe& wqe, std::byte* to) const;
-  [[nodiscard]] uint32_t pd_handle() const { return pd_handle_; }
+  // For a WQE with one SGE. Returns null unless the CPU may read its payload.
+  [[gnu::always_inline]] const std::byte* locate_payload(const SendWqe& wqe,
+                                                         MrCacheEntry& cached) const {
+    if (wqe.is_inline) return wqe.inline_data;
+    const ibv_sge& sge = *wqe.sges;
+    // Senders in different protection domains share the cache.
+    const uint64_t key = uint64_t{pd_handle_} << 32 | sge.lkey;
+    if (cached.key != key) [[unlikely]] {
+      cached = ctx_.regions.cache_entry(sge.lkey, pd_handle_, false);
+      if (cached.key == MrCacheEntry::kNoKey) return nullptr;
+      cached.key = key;
+    }
+    return cached.covers(sge.addr, sge.length) ? cached.at(sge.addr) : nullptr;
+  }
 
  private:
+  static ibv_wc completion_of(const SendWqe& wqe, ibv_wc_opcode opcode, uint32_t qp_num) {
+    ibv_wc wc{};
+    wc.wr_id = wqe.wr_id;
+    wc.opcode = opcode;
+    wc.byte_len = wqe.record.length;
+    wc.qp_num = qp_num;
+    return wc;
+  }
   void add_slow(SendWqe& wqe, const ibv_send_wr& wr) const;
   void free_oldest(CompletionOrder& order) {
     SendWqe& wqe = *std::exchange(order.oldest, order.oldest->later);
@@ -140,6 +174,7 @@ class SendQueue {
   const uint32_t max_inline_;
   const bool has_atomics_;
   const unsigned always_flags_;
+  uint64_t send_ops_ = 0;
   uint32_t size_ = 0;
   std::vector<SendWqe> wqes_;
   std::vector<ibv_sge> sges_;

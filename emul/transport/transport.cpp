@@ -22,7 +22,22 @@ class Transport::RecordVisitor {
   bool on(const wire::Ack& ack) { return transport.tx_flows.on_ack(channel, ack); }
   bool on(const wire::Open& open) { return transport.rx_flows.on_open(channel, open); }
   bool on(const wire::Cts& cts) { return channel.rendezvous_tx.on_cts(channel.ring, cts); }
-  bool on(wire::Extension /*unknown*/, std::span<const std::byte> /*body*/) {
+  [[gnu::noinline]] bool on(wire::Extension extension, std::span<const std::byte> body) {
+    wire::Reader reader(body);
+    if (extension.kind == wire::Kind::raw_offer && (channel.features & wire::kRaw) != 0) {
+      wire::RawOffer offer{};
+      if (!reader.read(offer)) return false;
+      transport.tx_flows.on_raw_offer(channel, offer);
+    }
+    if (extension.kind == wire::Kind::datagram_port && (channel.features & wire::kDatagrams) != 0) {
+      wire::DatagramPort port{};
+      if (!reader.read(port)) return false;
+      if (auto* peer = transport.datagram_peers.record_of(channel.peer_pool, channel.route)) {
+        peer->qp_num = port.qp_num;
+        channel.peer_takes_datagrams = true;
+        transport.housekeeping.request();
+      }
+    }
     return channel.version >= 2;
   }
 };
@@ -31,9 +46,13 @@ Transport::Transport(Engine& engine, TxFlowTable::FindChannel find_channel)
     : housekeeping([&engine] { engine.wake_background(); }),
       scheduler(engine.polling(), housekeeping),
       ud(engine.ctx().device, engine.counters(), scheduler),
-      tx_flows(engine.ctx(), housekeeping, scheduler, ud, std::move(find_channel)),
+      tx_flows(engine.ctx(), housekeeping, scheduler, ud, datagram_peers, std::move(find_channel)),
       writer(engine, scheduler, tx_flows),
-      rx_flows(engine, scheduler, tx_flows),
+      rx_flows(engine, scheduler, tx_flows,
+               [this](FrameChannel& raw) { raw_receiver.recall(raw); }),
+      raw_sender(engine, scheduler, tx_flows),
+      raw_receiver(engine, housekeeping, scheduler, rx_flows),
+      datagrams(engine, housekeeping, datagram_peers, tx_flows, rx_flows),
       engine_(engine) {
   scheduler.output = &no_output_;
 }
@@ -41,8 +60,15 @@ Transport::Transport(Engine& engine, TxFlowTable::FindChannel find_channel)
 void Transport::transmit_now(bool flush_acks) {
   // Retiring WQEs may release others, and sending may fail some.
   for (;;) {
-    while (!scheduler.ready.empty()) writer.send(scheduler.ready.pop_front(), flush_acks);
-    if (!ud.ready.empty()) ud.send();
+    while (!scheduler.ready.empty()) {
+      FrameChannel& channel = scheduler.ready.pop_front();
+      channel.raw ? raw_sender.send(channel) : writer.send(channel, flush_acks);
+    }
+    if (scheduler.has_unconnected_flows) [[unlikely]] {
+      if (!ud.ready.empty()) ud.send();
+      if (!datagram_peers.ready.empty()) datagrams.send();
+      if (!scheduler.ready.empty()) continue;
+    }
     if (scheduler.completed.empty()) return;
     CompletionOrder& order = scheduler.completed.pop_front();
     TxEndpoint& sender = order.sender;
@@ -54,8 +80,10 @@ void Transport::transmit_now(bool flush_acks) {
 
 void Transport::on_completion(FrameChannel& channel, const ibv_wc& wc) {
   const WorkKind work = kind_of(wc);
-  if (work == WorkKind::rdma || work == WorkKind::payload) {
-    writer.on_request_done(channel, wc);
+  if (work > WorkKind::frame) {
+    if (work == WorkKind::raw_receive) return raw_receiver.on_completion(channel, wc);
+    work == WorkKind::raw_send ? raw_sender.on_completion(channel, wc)
+                               : writer.on_request_done(channel, wc);
     // A broken channel is destroyed once the device has said how its requests ended.
     if (channel.is_broken() && channel.ring.requests() == 0) housekeeping.request();
     return;
@@ -81,6 +109,9 @@ inline void Transport::on_receive(FrameChannel& channel, const ibv_wc& wc) try {
                                                     : on_frame(channel, wc))) {
     return distrust(channel);
   }
+  if (channel.raw && !channel.active) [[unlikely]] {
+    return raw_receiver.begin(channel);
+  }
   // Usually there is only an ack to send, and that waits for a reply to ride on.
   if (channel.direct || channel.is_closing() || !channel.ready.empty() || channel.is_frame_due()) {
     scheduler.ready.push_back(channel);
@@ -105,7 +136,9 @@ inline bool Transport::on_frame(FrameChannel& channel, const ibv_wc& wc) {
   channel.data_answered = header.data_seen;
   if (visitor.has_data) {
     ++channel.data_seen;
-    if (++channel.data_unanswered > 1 && !channel.had_burst) [[unlikely]] {
+    // A full frame shows that messages have queued, also where each frame is answered at once.
+    if ((++channel.data_unanswered > 1 || wc.byte_len > wire::kMaxEager / 2) && !channel.had_burst)
+        [[unlikely]] {
       channel.had_burst = true;
       if (ring.depth() != wire::kMaxDepth) housekeeping.request();
     }
@@ -125,6 +158,7 @@ inline bool Transport::on_frame(FrameChannel& channel, const ibv_wc& wc) {
 }
 
 bool Transport::replenish(FrameChannel& channel) {
+  if (channel.raw) return true;
   // Only the peer's frames can use up receives that are no longer wanted.
   if (channel.ring.frames_posted() > channel.ring.depth()) scheduler.ping(channel);
   return channel.rendezvous_rx.replenish(channel.ring);

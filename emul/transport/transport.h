@@ -1,7 +1,9 @@
 #pragma once
 
+#include "emul/transport/datagram_path.h"
 #include "emul/transport/frame_writer.h"
-#include "emul/transport/rx_flow_table.h"
+#include "emul/transport/raw_receiver.h"
+#include "emul/transport/raw_sender.h"
 
 namespace verbshim {
 
@@ -11,12 +13,17 @@ class Transport {
  public:
   Transport(Engine& engine, TxFlowTable::FindChannel find_channel);
 
+  const uint64_t pool_id = random_id();
   Housekeeping housekeeping;
   TxScheduler scheduler;
   UdFallback ud;
+  DatagramPeers datagram_peers{pool_id};
   TxFlowTable tx_flows;
   FrameWriter writer;
   RxFlowTable rx_flows;
+  RawSender raw_sender;
+  RawReceiver raw_receiver;
+  DatagramPath datagrams;
 
   // Gives the flow a WQE. `is_last` says that the program is posting nothing behind it.
   [[gnu::always_inline]] void enqueue(TxFlow& flow, SendWqe& wqe, bool is_last) {
@@ -27,7 +34,11 @@ class Transport {
       ++flow.peer.next_sequence;
     }
     const bool was_empty = flow.unsent.empty();
-    if (was_empty && is_last && writer.send_alone(flow, wqe)) return;
+    if (was_empty && flow.state == TxFlow::State::open &&
+        (flow.channel->raw ? raw_sender.send_alone(flow, wqe)
+                           : is_last && writer.send_alone(flow, wqe))) {
+      return;
+    }
     flow.unsent.push_back(wqe);
     // Behind others it is scheduled already, unless it makes a frame worth sending.
     const bool fills_frame =
@@ -38,8 +49,10 @@ class Transport {
   // Sends what is worth sending now, and hands out the completions that are due.
   void transmit(bool flush_acks = false) {
     VERBSHIM_ASSERT(engine_.polling().lock.is_held());
-    if (!scheduler.ready.empty() || !scheduler.completed.empty() || !ud.ready.empty())
+    if (!scheduler.ready.empty() || !scheduler.completed.empty() ||
+        scheduler.has_unconnected_flows) {
       transmit_now(flush_acks);
+    }
   }
   // Runs `take_completions` and then transmits, while the program's completions go to `output`.
   template <typename Take>

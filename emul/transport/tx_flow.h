@@ -7,6 +7,8 @@ namespace verbshim {
 
 class FrameChannel;
 struct TxFlow;
+struct DatagramPeer;
+struct Offered;  // Tags flows that have been offered a raw connection.
 struct InTable;  // Tags the list of all a pool's flows.
 struct Queued;   // Tags the wait for a connection, for room in a frame, or for the UD queue pair.
 
@@ -30,20 +32,22 @@ struct Peer {
   uint64_t incarnation = 0;  // Zero until the peer has answered, and after it has failed.
   uint64_t pool = 0;         // The id of the peer's pool, or zero likewise.
   uint32_t next_sequence = 0;
-  uint8_t port_choice = 0;  // Which of the ports that its number selects to try first.
-  bool speaks_rd = false;   // So it never gets plain UD.
+  uint8_t port_choice = 0;    // Which of the ports that its number selects to try first.
+  bool speaks_rd = false;     // So it never gets plain UD.
+  bool needs_frames = false;  // It has been sent what a raw connection cannot carry.
   std::unique_ptr<TxFlow> flow;
 };
 
 // Owns the order of the WQEs from one queue pair to one peer. It outlives any channel that carries
 // it. The pool's lock guards it.
-struct TxFlow : Link<InTable>, Link<Queued> {
+struct TxFlow : Link<InTable>, Link<Queued>, Link<Offered> {
   enum class State : uint8_t {
     idle,        // It has no channel, and nothing to send.
     waiting,     // For a channel.
     connecting,  // `channel` is being made for it.
     open,        // It has a stream on `channel`.
     plain,       // The peer gets plain UD.
+    datagram,    // The pool sends its messages in datagrams, and retransmits them.
   };
   static constexpr uint32_t kFirstWindow = 64;
   static constexpr uint8_t kMaxSilences = 4;
@@ -78,6 +82,12 @@ struct TxFlow : Link<InTable>, Link<Queued> {
   bool used = false;             // Since the last check of its timers.
   bool failed = false;           // The peer has been given up.
 
+  FrameChannel* next_channel = nullptr;   // A raw one, which it moves to once that is open.
+  uint32_t raw_qkey = 0;                  // Of the offer.
+  DatagramPeer* datagram_peer = nullptr;  // In the datagram state.
+  uint8_t roomy_acks = 0;                 // Datagram acks in a row while both pools had room.
+  bool needs_connection = false;          // Datagrams will not do, until it has had one.
+
   const PeerKey key;
   std::vector<Path> paths;   // Never empty. The first is in use, and the others are alternatives.
   Owned<ibv_ah> plain_ah;    // The program may destroy its own while a WQE still waits.
@@ -94,6 +104,9 @@ struct TxFlow : Link<InTable>, Link<Queued> {
 
   [[nodiscard]] const Path& path() const { return paths.front(); }
   [[nodiscard]] bool has_in_flight() const { return !unacked.empty() || !on_device.empty(); }
+  [[nodiscard]] bool is_invalidating() const {
+    return !unacked.empty() && unacked.front().opcode == IBV_WR_SEND_WITH_INV;
+  }
   [[nodiscard]] bool has_work() const { return !unsent.empty() || has_in_flight(); }
   [[nodiscard]] bool refers_to(uint32_t lkey) const {
     return std::ranges::any_of(std::array{&unsent, &unacked, &on_device}, [&](const WqeFifo* fifo) {
@@ -105,7 +118,7 @@ struct TxFlow : Link<InTable>, Link<Queued> {
     return rendezvous_only ||
            (!unsent.empty() && (unsent.front().traits & (SendWqe::kRdma | SendWqe::kLarge)) != 0);
   }
-  // A flow leaves a channel, or plain UD, only for the idle state.
+  // A flow leaves a channel, plain UD or datagrams only for the idle state.
   void enter(State next) {
     VERBSHIM_ASSERT(next == state || next == State::idle || state == State::idle ||
                     state == State::waiting);

@@ -12,14 +12,10 @@ constexpr uint8_t kMaxRetryDoublings = 7;
 
 }  // namespace
 
-bool TxFlowTable::on_ack(FrameChannel& channel, const wire::Ack& ack) {
-  if (ack.stream >= channel.tx_streams.size()) return false;
-  if (channel.tx_streams[ack.stream] == nullptr) return true;
-  TxFlow& flow = *channel.tx_streams[ack.stream];
+bool TxFlowTable::acknowledge(TxFlow& flow, uint32_t sequence) {
   flow.deadline = kNever;
-
   bool progressed = false;
-  while (!flow.unacked.empty() && wire::precedes(flow.unacked.front().sequence, ack.sequence)) {
+  while (!flow.unacked.empty() && wire::precedes(flow.unacked.front().sequence, sequence)) {
     SendWqe& wqe = flow.unacked.pop_front();
     if (wqe.record.kind == wire::Kind::rts) --flow.rts_in_flight;
     --flow.in_flight;
@@ -30,17 +26,28 @@ bool TxFlowTable::on_ack(FrameChannel& channel, const wire::Ack& ack) {
     scheduler_.completed.push_back(flow.order);
     flow.stalls = 0;
     flow.give_up_at = flow.in_doubt_since = flow.linger_until = kNever;
-    channel.carried = true;
   }
-  if (ack.status != wire::Status::ok) return on_stop(flow, ack);
+  return progressed;
+}
+
+bool TxFlowTable::on_ack(FrameChannel& channel, const wire::Ack& ack) {
+  if (ack.stream >= channel.tx_streams.size()) return false;
+  if (channel.tx_streams[ack.stream] == nullptr) return true;
+  TxFlow& flow = *channel.tx_streams[ack.stream];
+  if (acknowledge(flow, ack.sequence)) channel.carried = true;
+  if (ack.status != wire::Status::ok) return !channel.raw && on_stop(flow, ack);
   flow.window = std::max(ack.window, flow.paused ? 1 : kMinWindow);
-  if (flow.resumable) flow.paused = flow.resumable = false;
+  flow.paused = flow.resumable = false;
+  if (flow.next_channel != nullptr) [[unlikely]] {
+    try_to_move(flow);
+  }
   if (!flow.unsent.empty()) schedule(flow);
   return true;
 }
 
 bool TxFlowTable::on_stop(TxFlow& flow, const wire::Ack& ack) {
   if (flow.channel->rendezvous_tx.pending() != 0) return false;
+  cancel_move(flow);
   rewind(flow);
   const auto front_was_sent = [&] {
     return !flow.unsent.empty() && flow.unsent.front().transmitted;
@@ -102,7 +109,6 @@ bool TxFlowTable::stall(TxFlow& flow, wire::Status status, uint32_t rnr_timer) {
   return true;
 }
 
-// The unacknowledged messages will be sent again.
 void TxFlowTable::rewind(TxFlow& flow) {
   flow.unsent.prepend(flow.unacked);
   flow.in_flight = flow.rts_in_flight = 0;
@@ -110,6 +116,7 @@ void TxFlowTable::rewind(TxFlow& flow) {
 }
 
 void TxFlowTable::leave_channel(TxFlow& flow) {
+  datagram_peers_.release(flow);
   if (flow.channel == nullptr) return;
   if (flow.channel->direct || flow.state == TxFlow::State::connecting) {
     flow.channel->fail(nullptr);
@@ -158,6 +165,11 @@ void TxFlowTable::give_up(TxFlow& flow, const char* why) {
   flow.failed = flow.used = true;
   flow.peer.incarnation = flow.peer.pool = 0;
   flow.peer.port_choice = 0;
+  // The LID may be another port's by the next try.
+  if (Path& path = flow.paths.front(); path.attr.is_global == 0) {
+    path.route.remote = flow.key.address;
+    path.lacks_gid = true;
+  }
 }
 
 void TxFlowTable::flush(TxEndpoint& sender) {

@@ -10,9 +10,9 @@ constexpr size_t kMaxLearnedPeers = 1 << 18;
 constexpr size_t kMaxPaths = 4;
 
 void add_path(TxFlow& flow, const Path& path) {
-  const auto is_same = [&](const Path& known) { return known.route.has_ends_of(path.route); };
+  const auto is_same = [&](const Path& known) { return known.leads_like(path); };
   if (path.refusal != nullptr || is_same(flow.path())) return;
-  if (flow.channel == nullptr && !flow.has_work()) {
+  if (flow.channel == nullptr && flow.datagram_peer == nullptr && !flow.has_work()) {
     // Whether the peer has RD is still unknown if no connection could be tried.
     if (flow.path().refusal != nullptr) {
       List<TxFlow, Queued>::remove(flow);
@@ -42,6 +42,7 @@ TxFlow& TxFlowTable::flow_to(TxEndpoint& sender, const Path& path, uint32_t numb
 void TxFlowTable::find_channel_for(TxFlow& flow) {
   flow.used = true;
   if (flow.state == TxFlow::State::plain) return ud_.ready.push_back(flow);
+  if (flow.state == TxFlow::State::datagram) return datagram_peers_.ready.push_back(flow);
   if (flow.state != TxFlow::State::idle || flow.unsent.empty()) return;
   if (flow.path().refusal != nullptr) return give_up(flow, flow.path().refusal);
   if (!try_to_join(flow)) wait_for_channel(flow);
@@ -49,7 +50,11 @@ void TxFlowTable::find_channel_for(TxFlow& flow) {
 
 bool TxFlowTable::try_to_join(TxFlow& flow) {
   FrameChannel* channel = find_channel_(flow);
-  if (channel == nullptr) return false;
+  if (channel == nullptr) {
+    if (flow.in_doubt_since != kNever || !datagram_peers_.adopt(flow)) return false;
+    scheduler_.has_unconnected_flows = true;
+    return true;
+  }
   channel->tx_streams.reserve(std::bit_ceil(channel->tx_streams.size() + 1));
   attach(flow, *channel);
   return true;
@@ -65,13 +70,63 @@ void TxFlowTable::attach(TxFlow& flow, FrameChannel& channel) {
   flow.channel = &channel;
   flow.enter(TxFlow::State::open);
   flow.needs_open = true;
-  flow.paused = flow.resumable = false;
+  flow.paused = flow.resumable = flow.needs_connection = false;
   // What has waited is worth full frames.
   channel.backlog += wire::kMaxEager;
   schedule(flow);
 }
 
+void TxFlowTable::on_raw_offer(FrameChannel& channel, const wire::RawOffer& offer) {
+  TxFlow* flow =
+      offer.stream < channel.tx_streams.size() ? channel.tx_streams[offer.stream] : nullptr;
+  // On a raw channel the device retries after an RNR without end.
+  if (flow == nullptr || channel.raw || flow->next_channel != nullptr || flow->peer.needs_frames ||
+      flow->sender.timeout_for(wire::Status::no_receive, 0) != Clock::duration::max() ||
+      !ctx_.capabilities.acks_mean_delivery()) {
+    return;
+  }
+  flow->raw_qkey = offer.qkey;
+  offered.push_back(*flow);
+  housekeeping_.request();
+}
+
+void TxFlowTable::try_to_move(TxFlow& flow) {
+  FrameChannel& next = *flow.next_channel;
+  if (!next.is_open()) return;
+  if (flow.paused || flow.peer.needs_frames) return cancel_move(flow);
+  flow.window = 0;
+  if (flow.has_in_flight()) return;
+  flow.next_channel = nullptr;
+  next.mover = nullptr;
+  flow.window = TxFlow::kFirstWindow;
+  if (flow.channel->direct) scheduler_.close(*flow.channel);
+  detach(flow);
+  attach(flow, next);
+}
+
+void TxFlowTable::cancel_move(TxFlow& flow) {
+  List<TxFlow, Offered>::remove(flow);
+  FrameChannel* next = std::exchange(flow.next_channel, nullptr);
+  if (next == nullptr) return;
+  next->mover = nullptr;
+  next->fail(nullptr);
+  flow.window = std::max(flow.window, 1U);
+}
+
+void TxFlowTable::move_to_connection(TxFlow& flow) {
+  datagram_peers_.release(flow);
+  if (flow.has_in_flight()) flow.in_doubt_since = std::min(flow.in_doubt_since, Clock::now());
+  rewind(flow);
+  flow.needs_connection = true;
+  flow.stalls = 0;
+  flow.retry_at = {};
+  schedule(flow);
+  // That pass frees it, if it has nothing to send.
+  housekeeping_.request();
+}
+
 void TxFlowTable::detach(TxFlow& flow) {
+  cancel_move(flow);
   FrameChannel& channel = *std::exchange(flow.channel, nullptr);
   if (channel.initiator == &flow) {
     channel.initiator = nullptr;
@@ -102,6 +157,10 @@ TxFlow& TxFlowTable::abandon_attempt(FrameChannel& channel) {
 
 void TxFlowTable::on_channel_lost(FrameChannel& channel) {
   const Time now = Clock::now();
+  if (TxFlow* mover = channel.mover) {
+    cancel_move(*mover);
+    if (!mover->unsent.empty()) schedule(*mover);
+  }
   for (TxFlow* flow : channel.tx_streams) {
     if (flow == nullptr) continue;
     detach(*flow);
@@ -111,6 +170,11 @@ void TxFlowTable::on_channel_lost(FrameChannel& channel) {
     }
     flow->awaits_write = false;
     // Nobody knows whether RDMA in flight has run, so it is never tried again.
+    // The same goes for an invalidation.
+    if (flow->is_invalidating()) {
+      const ibv_wc_status cause = flow->unacked.front().status;
+      fail(*flow, cause != IBV_WC_SUCCESS ? cause : IBV_WC_RETRY_EXC_ERR);
+    }
     if (!flow->on_device.empty() && flow->sender.stops_on_error) fail(*flow, IBV_WC_RETRY_EXC_ERR);
     while (!flow->on_device.empty()) {
       scheduler_.complete(flow->order, flow->on_device.pop_front(), IBV_WC_RETRY_EXC_ERR);
@@ -163,13 +227,14 @@ void TxFlowTable::check_timers(TxFlow& flow, Time now) {
   // Its last completions are handed out at the end of this pass.
   if (flow.own_order.oldest != nullptr) return housekeeping_.schedule(now);
 
-  // A peer stays plain, or dead, for as long as the program sends to it.
-  if (flow.state == TxFlow::State::plain || flow.failed) {
+  // A peer stays plain, on datagrams, or dead, for as long as the program sends to it.
+  if (flow.state == TxFlow::State::plain || flow.state == TxFlow::State::datagram || flow.failed) {
     if (std::exchange(flow.used, false)) flow.since = now;
     const Time expiry = flow.since + ctx_.options.pool_idle;
     if (now < expiry) return housekeeping_.schedule(expiry);
     if (flow.failed) flow.peer.speaks_rd = false;
   }
+  datagram_peers_.release(flow);
   if (flow.sender.last_flow == &flow) flow.sender.last_flow = nullptr;
   flow.peer.flow.reset();
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "emul/transport/datagram_peers.h"
 #include "emul/transport/ud_fallback.h"
 
 namespace verbshim {
@@ -12,15 +13,17 @@ class TxFlowTable {
   using FindChannel = std::function<FrameChannel*(const TxFlow&)>;
 
   TxFlowTable(const DeviceContext& ctx, Housekeeping& housekeeping, TxScheduler& scheduler,
-              UdFallback& ud, FindChannel find_channel)
+              UdFallback& ud, DatagramPeers& datagram_peers, FindChannel find_channel)
       : ctx_(ctx),
         housekeeping_(housekeeping),
         scheduler_(scheduler),
         ud_(ud),
+        datagram_peers_(datagram_peers),
         find_channel_(std::move(find_channel)) {}
 
   // The flows that need a channel, oldest first.
   List<TxFlow, Queued> waiting;
+  List<TxFlow, Offered> offered;
 
   // Flows and their channels (tx_flow_table.cpp).
 
@@ -35,11 +38,18 @@ class TxFlowTable {
     channel.ready.push_back(flow);
     if (channel.direct || channel.wants_data()) scheduler_.ready.push_back(channel);
   }
-  // Gives the flow a stream on a shared channel that is open already, if there is one.
+  // Gives the flow a stream on a shared channel that is open already, or else lets it use
+  // datagrams. Returns false if neither is possible.
   bool try_to_join(TxFlow& flow);
   void attach(TxFlow& flow, FrameChannel& channel);
   void detach(TxFlow& flow);
   void wait_for_channel(TxFlow& flow);
+  // The flow leaves datagrams, and sends what is unacknowledged again on a connection.
+  void move_to_connection(TxFlow& flow);
+  [[gnu::noinline]] void on_raw_offer(FrameChannel& channel, const wire::RawOffer& offer);
+  // Once its next channel is open, the flow starts nothing more on this one, and moves when
+  // drained.
+  [[gnu::noinline]] void try_to_move(TxFlow& flow);
   // Breaks a channel that is being made. Its initiator keeps its place among those that wait.
   TxFlow& abandon_attempt(FrameChannel& channel);
   // The channel's queue pair has been destroyed. Its flows send their messages again on another.
@@ -51,6 +61,10 @@ class TxFlowTable {
 
   // Acks and failures (tx_flow_acks.cpp).
 
+  // Completes the messages before `sequence`. Returns whether there were any.
+  bool acknowledge(TxFlow& flow, uint32_t sequence);
+  // The unacknowledged messages will be sent again.
+  static void rewind(TxFlow& flow);
   // Returns false for an ack that breaks the protocol.
   bool on_ack(FrameChannel& channel, const wire::Ack& ack);
   // The receiver is alive and takes nothing. Returns false if the sender will not wait for it.
@@ -71,12 +85,13 @@ class TxFlowTable {
   void check_timers(TxFlow& flow, Time now);
   [[gnu::noinline]] bool on_stop(TxFlow& flow, const wire::Ack& ack);
   void leave_channel(TxFlow& flow);
-  static void rewind(TxFlow& flow);
+  void cancel_move(TxFlow& flow);
 
   const DeviceContext& ctx_;
   Housekeeping& housekeeping_;
   TxScheduler& scheduler_;
   UdFallback& ud_;
+  DatagramPeers& datagram_peers_;
   const FindChannel find_channel_;
   List<TxFlow, InTable> flows_;
   uint64_t next_flow_id_ = random_id();

@@ -17,8 +17,9 @@ class TxScheduler {
 
   List<FrameChannel, ReadyToSend> ready;
   List<CompletionOrder, HasCompletions> completed;
-  PollOutput* output = nullptr;  // The array of the poll that is under way, or an empty one.
-  bool lacks_frames = false;     // Some channel has waited for one, and the FrameBalancer watches.
+  PollOutput* output = nullptr;        // The array of the poll that is under way, or an empty one.
+  bool has_unconnected_flows = false;  // Some flow has used plain UD or datagrams.
+  bool lacks_frames = false;  // Some channel has waited for one, and the FrameBalancer watches.
 
   void complete(CompletionOrder& order, SendWqe& wqe, ibv_wc_status status) {
     wqe.status = status;

@@ -11,6 +11,7 @@ bool UdFallback::adopt(TxFlow& flow) try {
   if (!flow.plain_ah) flow.plain_ah = device_.create_ah(flow.sender.pd, flow.path().attr);
   List<TxFlow, Queued>::remove(flow);
   flow.enter(TxFlow::State::plain);
+  scheduler_.has_unconnected_flows = true;
   flow.deadline = kNever;
   flow.absent_ports = flow.silences = 0;
   ready.push_back(flow);
@@ -40,7 +41,7 @@ ibv_wc_status UdFallback::post(TxFlow& flow, SendWqe& wqe) {
   if (wqe.status != IBV_WC_SUCCESS) return wqe.status;
   if (const ibv_wc_status error = sender.queue.prepare_for_device(wqe)) return error;
   ibv_send_wr wr = wqe.to_wr(wqe.opcode);
-  wr.wr_id = make_wr_id(free_.back(), WorkKind::datagram);
+  wr.wr_id = make_wr_id(free_.back(), WorkKind::plain_send);
   if ((wqe.record.flags & wire::Message::kSolicited) != 0) wr.send_flags |= IBV_SEND_SOLICITED;
   wr.imm_data = wqe.record.immediate;
   wr.wr.ud = {flow.plain_ah.get(), flow.key.number, wqe.record.qkey};

@@ -17,7 +17,12 @@ static_assert(std::endian::native == std::endian::little, "the structs are the w
 inline constexpr uint32_t kMagic = 0x6d687376;  // "vshm"
 inline constexpr uint8_t kMinVersion = 1;
 inline constexpr uint8_t kMaxVersion = 2;
-inline constexpr uint8_t kFeatures = 0;  // The feature bits that this release knows.
+
+// Feature bits, from version 2 on.
+inline constexpr uint8_t kInvalidates = 1 << 0;  // A rendezvous payload may invalidate an rkey.
+inline constexpr uint8_t kRaw = 1 << 1;          // RawOffer records, and raw connections.
+inline constexpr uint8_t kDatagrams = 1 << 2;    // DatagramPort records, and datagrams.
+inline constexpr uint8_t kFeatures = kInvalidates | kRaw | kDatagrams;
 
 inline constexpr uint32_t kMaxEager = 8192;  // Bytes of the longest payload inside a frame.
 inline constexpr uint32_t kFrameBytes = kMaxEager + 256;
@@ -55,6 +60,7 @@ inline Status absent(Service service) {
 // queue pair is reset, and a pool is known by another. Neither is ever zero.
 struct Hello {
   static constexpr size_t kMinBytes = 56;
+  static constexpr uint8_t kRawConnection = 2;  // A value of `direct`, only after a RawOffer.
 
   uint32_t magic = kMagic;
   uint8_t min_version = kMinVersion;  // The sender speaks these and all between.
@@ -68,7 +74,7 @@ struct Hello {
   uint32_t target = 0;      // The number of the RD queue pair or XRC SRQ.
   uint32_t recv_qpn = 0;    // XRC: the number of the receive queue pair.
   uint32_t waited_ms = 0;   // For a connection so far. A full pool serves the longest wait first.
-  uint32_t qkey = 0;        // Of all RDMA that a direct connection will carry.
+  uint32_t qkey = 0;        // Of all RDMA on a direct connection, or messages on a raw one.
   uint16_t timeout_ms = 0;  // Until the sender gives this attempt up.
   uint8_t depth = 0;        // Receives posted for frames, from kMinDepth to kMaxDepth.
   uint8_t features = 0;     // The bits that the sender offers; zero in version 1.
@@ -104,7 +110,16 @@ struct FrameHeader {
 };
 static_assert(sizeof(FrameHeader) == 4);
 
-enum class Kind : uint8_t { message = 1, ack, open, rts, cts, first_extension = 128 };
+enum class Kind : uint8_t {
+  message = 1,
+  ack,
+  open,
+  rts,
+  cts,
+  first_extension = 128,
+  raw_offer = first_extension,
+  datagram_port,
+};
 
 // A message is followed by its payload. An RTS (request to send) is not: that comes as a send of
 // its own, after the CTS (clear to send). Each takes its stream's next sequence number.
@@ -172,6 +187,34 @@ struct Extension {
   uint16_t length;  // Bytes that follow.
 };
 static_assert(sizeof(Extension) == 4);
+
+// An extension's body. The receiver would accept a raw connection for this stream's flow. On that,
+// one frame goes each way, an Open and its Ack. Every later send is the next message, bare.
+struct RawOffer {
+  uint32_t stream;
+  uint32_t qkey;  // That the receiver admits.
+};
+
+// An extension's body. The sender's pool takes datagrams from the receiver's.
+struct DatagramPort {
+  uint32_t qp_num;  // Of a UD queue pair with kDatagramQkey.
+};
+
+inline constexpr uint32_t kDatagramQkey = 0x76736864;
+inline constexpr uint32_t kMaxDatagram = 1024;  // Bytes.
+
+// The head of a datagram. Data goes on with an Open, whose sequence is that of the oldest message
+// that the sender still has, and then messages on stream 0. An ack ends here.
+struct Datagram {
+  uint64_t pair;      // Both pools work this out from their ids and addresses.
+  uint64_t flow;      // As in Open.
+  uint32_t sequence;  // Data: of its first message. An ack: as in Ack.
+  Kind kind;          // message or ack.
+  Status status;      // Of an ack.
+  uint8_t has_room;   // 1 if the sender's pool has connection slots to spare.
+  uint8_t reserved;
+};
+static_assert(sizeof(Datagram) == 24);
 
 // Sequence numbers wrap.
 inline bool precedes(uint32_t a, uint32_t b) { return static_cast<int32_t>(a - b) < 0; }
@@ -256,8 +299,8 @@ std::span<const std::byte> bytes_of(const Handshake& handshake) {
 // Appends records to a frame, behind the room for its header. The caller checks room() first.
 class Writer {
  public:
-  Writer(std::byte* frame, uint32_t capacity)
-      : begin_(frame), next_(frame + sizeof(FrameHeader)), end_(frame + capacity) {}
+  Writer(std::byte* frame, uint32_t capacity, size_t header = sizeof(FrameHeader))
+      : begin_(frame), next_(frame + header), end_(frame + capacity) {}
 
   [[nodiscard]] const std::byte* begin() const { return begin_; }
   [[nodiscard]] uint32_t size() const { return static_cast<uint32_t>(next_ - begin_); }
@@ -270,6 +313,14 @@ class Writer {
   void write(const Record& record) {
     memcpy(next_, &record, sizeof(record));
     next_ += sizeof(record);
+  }
+  // Returns false, having written nothing, if there is no room.
+  template <typename Body>
+  bool write_extension(Kind kind, const Body& body) {
+    if (room() < sizeof(Extension) + sizeof(body)) return false;
+    write(Extension{kind, 0, sizeof(body)});
+    write(body);
+    return true;
   }
 
  private:

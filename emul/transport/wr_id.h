@@ -5,7 +5,23 @@
 namespace verbshim {
 
 // What a completion on a pool's CQs is for.
-enum class WorkKind : uint8_t { receive, frame, rdma, payload, datagram };
+enum class WorkKind : uint8_t {
+  receive,
+  frame,
+  rdma,
+  payload,
+  raw_receive,
+  raw_send,
+  // The rest belong to no connection.
+  plain_send,
+  datagram_receive,
+  datagram_send,
+  local,
+};
+
+inline bool is_raw(WorkKind kind) {
+  return kind == WorkKind::raw_receive || kind == WorkKind::raw_send;
+}
 
 // A wr_id holds the kind, the index of its owner in some table, and a count.
 inline uint64_t make_wr_id(uint32_t index, WorkKind kind, uint16_t count = 0) {

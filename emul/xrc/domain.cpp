@@ -89,7 +89,10 @@ void XrcDomain::fail_target(uint32_t number, ibv_event_type cause) {
 Admission XrcDomain::admit(uint32_t recv_qpn, uint32_t source) {
   const Guard guard(lock_);
   const TargetTable::Slot& slot = table_.slot(recv_qpn);
-  Admission admission{.qp_num = recv_qpn, .version_seen = slot.changes, .version = &slot.changes};
+  Admission admission{.is_local = !locator_,
+                      .qp_num = recv_qpn,
+                      .version_seen = slot.changes,
+                      .version = &slot.changes};
   const TargetState target = slot.state;
   if (recv_qpn == 0 || target.number != recv_qpn) {
     admission.status = wire::Status::invalid;

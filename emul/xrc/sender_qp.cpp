@@ -42,17 +42,46 @@ XrcSenderQp::XrcSenderQp(std::shared_ptr<Pool> pool, CompletionQueue& send_cq,
   proxy_.qp.srq = nullptr;
   proxy_.qp.qp_num = number = next_number();
   stops_on_error = true;
+  queue.allow_windows();
 }
 
 XrcSenderQp::~XrcSenderQp() {
   const Guard guard(pool_->lock());
   attr_.qp_state = IBV_QPS_RESET;
+  reset_sender();
+}
+
+void XrcSenderQp::reset_sender() {
+  held_ = nullptr;
+  const std::unique_ptr<WindowQueue> windows = std::move(windows_);
+  if (windows) windows->flush();
+  const ScopeExit close_windows([&] {
+    if (windows) windows->close();
+  });
   pool_->reset(static_cast<TxEndpoint&>(*this));
+}
+
+// It lets go of the lock meanwhile, so the caller checks the queue pair again.
+void XrcSenderQp::open_windows() {
+  if (windows_ || attr_.qp_state != IBV_QPS_RTS) return;
+  TxEndpoint& self = *this;
+  auto made = std::make_unique<WindowQueue>(*pool_, self, cap_.max_send_wr);
+  if (windows_) return made->close();
+  windows_ = std::move(made);
+}
+
+[[gnu::noinline]] int XrcSenderQp::add_local(const ibv_send_wr& wr) {
+  open_windows();
+  if (!can_send()) return EINVAL;
+  if (queue.room() == 0) return ENOMEM;
+  if (windows_) windows_->add(wr);
+  return 0;
 }
 
 inline int XrcSenderQp::add(const ibv_send_wr& wr) {
   const bool simple = queue.is_simple(wr);
   if (const int error = simple ? 0 : queue.check(wr)) return error;
+  if (const int error = simple || !SendQueue::is_local(wr.opcode) ? 0 : add_local(wr)) return error;
   SendWqe& wqe = queue.add(order, wr, simple);
   if (held_ == nullptr) held_ = &wqe;
   wqe.record.qkey = 0;
@@ -61,23 +90,39 @@ inline int XrcSenderQp::add(const ibv_send_wr& wr) {
 }
 
 int XrcSenderQp::add_all(std::span<const Work> batch) {
+  if (std::ranges::any_of(batch, [](const Work& w) { return SendQueue::is_local(w.wr.opcode); })) {
+    open_windows();
+    if (const int error = can_send() ? queue.check(batch) : EINVAL) return error;
+  }
   for (const Work& work : batch) add(work.wr);
   return 0;
 }
 
-// Hands WQEs to their flows. One for another SRQ waits until all before it are complete.
+// A WQE for another SRQ, or for a window, waits until all before it are complete. Returns whether
+// the first held one is now ready for `last_flow`.
+[[gnu::noinline]] bool XrcSenderQp::start_next() try {
+  if (order.oldest != held_) return false;
+  if ((held_->traits & SendWqe::kLocal) != 0) {
+    last_flow = nullptr;
+    windows_->start(*std::exchange(held_, held_->later));
+    return false;
+  }
+  pool_->transport().tx_flows.flow_to(*this, path_, held_->target);
+  return true;
+} catch (const std::exception&) {
+  pool_->transport().scheduler.complete(order, *held_, IBV_WC_LOC_QP_OP_ERR);
+  return false;
+}
+
+// Hands WQEs to their flows.
 inline void XrcSenderQp::end_post() {
   if (attr_.qp_state == IBV_QPS_ERR) [[unlikely]] {
     return enter_error();
   }
   while (held_ != nullptr) {
-    if (last_flow == nullptr || last_flow->key.number != held_->target) [[unlikely]] {
-      if (order.oldest != held_) return;
-      try {
-        pool_->transport().tx_flows.flow_to(*this, path_, held_->target);
-      } catch (const std::exception&) {
-        return pool_->transport().scheduler.complete(order, *held_, IBV_WC_LOC_QP_OP_ERR);
-      }
+    if (last_flow == nullptr || last_flow->key.number != held_->target ||
+        (held_->traits & SendWqe::kLocal) != 0) [[unlikely]] {
+      if (!start_next()) return;
     }
     SendWqe& wqe = *std::exchange(held_, held_->later);
     pool_->transport().enqueue(*last_flow, wqe, held_ == nullptr);
@@ -93,6 +138,7 @@ void XrcSenderQp::retired(ibv_wc_status error) {
 void XrcSenderQp::enter_error() {
   attr_.qp_state = attr_.cur_qp_state = IBV_QPS_ERR;
   held_ = nullptr;
+  if (windows_) windows_->flush();
   pool_->transport().tx_flows.flush(*this);
 }
 
@@ -116,6 +162,7 @@ void XrcSenderQp::modify(ibv_qp_attr& attr, int mask) {
   Path path;
   if ((mask & IBV_QP_AV) != 0) {
     path = resolve_path(ctx_.device, attr.ah_attr);
+    if (next.pkey_index != 0) path.refusal = kOtherPartition;
     if (path.refusal != nullptr) {
       log(LogLevel::error, "%s: XRC cannot use this address: %s", ctx_.device.name(), path.refusal);
       fail(EHOSTUNREACH);
@@ -132,10 +179,7 @@ void XrcSenderQp::modify(ibv_qp_attr& attr, int mask) {
     path_ = path;
     recv_qpn = attr.dest_qp_num;
   }
-  if (attr_.qp_state == IBV_QPS_RESET) {
-    held_ = nullptr;
-    pool_->reset(static_cast<TxEndpoint&>(*this));
-  }
+  if (attr_.qp_state == IBV_QPS_RESET) reset_sender();
   end_post();
   pool_->transport().transmit();
 }

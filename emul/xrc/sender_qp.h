@@ -1,6 +1,7 @@
 #pragma once
 
 #include "emul/pool/pooled_send_qp.h"
+#include "emul/xrc/window_queue.h"
 
 namespace verbshim {
 
@@ -21,9 +22,14 @@ class XrcSenderQp final : public PooledSendQp<XrcSenderQp> {
   [[nodiscard]] Clock::duration timeout_for(wire::Status status, uint32_t rnr_timer) const override;
   void retired(ibv_wc_status error) override;
   void enter_error();
+  int add_local(const ibv_send_wr& wr);
+  void open_windows();
+  bool start_next();
+  void reset_sender();
 
   Path path_;
-  SendWqe* held_ = nullptr;  // The first WQE that no flow has yet, if there is one.
+  SendWqe* held_ = nullptr;               // The first WQE that no flow has yet, if there is one.
+  std::unique_ptr<WindowQueue> windows_;  // Made at first need.
 };
 
 }  // namespace verbshim

@@ -4,7 +4,7 @@ target_link_libraries(fabric_support PUBLIC verbshim_test_support)
 
 add_executable(fabric_tests
   rd_datagram_test.cpp rd_delivery_test.cpp rd_rdma_test.cpp
-  xrc_objects_test.cpp xrc_requests_test.cpp)
+  xrc_objects_test.cpp xrc_requests_test.cpp xrc_windows_test.cpp)
 add_executable(fabric_process_tests rd_processes_test.cpp xrc_processes_test.cpp)
 foreach(program fabric_tests fabric_process_tests)
   target_link_libraries(${program} PRIVATE fabric_support GTest::gtest_main)
@@ -22,5 +22,8 @@ target_link_libraries(connection_killer PRIVATE Threads::Threads ${CMAKE_DL_LIBS
 verbshim_sim_test(fabric.rd COMMAND fabric_tests --gtest_brief=1
                   --gtest_filter=Rd*-RdReusedNumber.*:RdUnderFire.*)
 verbshim_sim_test(fabric.xrc COMMAND fabric_tests --gtest_brief=1 --gtest_filter=*Xrc*)
+verbshim_sim_test(fabric.infiniband COMMAND fabric_tests --gtest_brief=1
+                  --gtest_filter=RdDelivery.*:RdRdma*:*XrcOperations*
+                  ENVIRONMENT SIM_PERSONALITY=infiniband TEST_GID_INDEX=0 VERBSHIM_XRC=always)
 
 verbshim_guest_test(fabric suite.sh TIMEOUT 1200)

@@ -1,8 +1,10 @@
 // What only separate processes can show of RD: exits, kills, forks. This one opens no device.
 
 #include <gtest/gtest.h>
+#include <sys/resource.h>
 
 #include <cstdlib>
+#include <deque>
 
 #include "tests/fabric/processes.h"
 #include "tests/fabric/rd_endpoint.h"
@@ -59,6 +61,80 @@ TEST_F(RdProcesses, AFrozenPeerDelaysNoOtherAndTimesOut) {
   });
   EXPECT_TRUE(lively.succeeds());
   EXPECT_TRUE(sender.succeeds());
+}
+
+TEST_F(RdProcesses, PerPeerCompletionsPassAFrozenPeer) {
+  Child frozen([&] { receive_and_exit(board_->first, 0, 1); });
+  static_cast<void>(board_->first.get());
+  frozen.freeze();
+  Child lively([&] { receive_and_exit(board_->second, 1, 15); });
+  Child sender([&] {
+    const Node node(Site::near, {{"VERBSHIM_RD_COMPLETIONS", "per_peer"}});
+    RdEndpoint endpoint(node);
+    endpoint.send(board_->first.get(), 0, length_of(0));
+    for (uint64_t id = 1; id != 16; ++id) endpoint.send(board_->second.get(), id, length_of(id));
+    endpoint.outbox().confirm(1, 15);
+    board_->step.reach();
+    endpoint.outbox().confirm(0);
+  });
+  board_->step.await();
+  frozen.thaw();
+  EXPECT_TRUE(sender.succeeds());
+  EXPECT_TRUE(lively.succeeds());
+  EXPECT_TRUE(frozen.succeeds());
+}
+
+TEST_F(RdProcesses, TwoHundredQueuePairsNeedFewDescriptorsAndPorts) {
+  Child program([] {
+    const rlimit few{128, 128};
+    check(setrlimit(RLIMIT_NOFILE, &few), "setrlimit");
+    const Settings ports{{"VERBSHIM_POOL_PORTS", "30000-30063"}};
+    const Node far(Site::far, ports);
+    std::deque<RdEndpoint> receivers;
+    while (receivers.size() < 200)
+      receivers.emplace_back(far, RdSpec{.depth = 1, .capacity = kShort});
+    const Node near(Site::near, ports);
+    RdEndpoint sender(near);
+    for (uint64_t id = 0; id < 200; id += 40) sender.deliver(receivers[id], id);
+  });
+  EXPECT_TRUE(program.succeeds());
+}
+
+// The sender's messages earn a raw connection, on which the device alone completes them.
+TEST_F(RdProcesses, SteadyFlowFillsTheReceivesOfAFrozenPeerAndThenTimesOut) {
+  constexpr uint64_t kSteady = 60;
+  constexpr uint64_t kReceives = 8;
+  Child receiver([&] {
+    const Node node(Site::far);
+    RdEndpoint endpoint(node, {.depth = kReceives});
+    board_->first.publish(endpoint.address());
+    for (uint64_t id = 0; id != kSteady; ++id) endpoint.expect(id, kLong);
+    board_->step.reach();
+    board_->step.await(3);
+    for (uint64_t id = kSteady; id != kSteady + kReceives / 2; ++id) endpoint.expect(id, kShort);
+  });
+  Child sender([&] {
+    const Node node(Site::near, {{"VERBSHIM_RD_TIMEOUT", "4s"}});
+    RdEndpoint endpoint(node);
+    uint64_t id = 0;
+    const auto outcome = [&](size_t length) {
+      endpoint.send(board_->first.get(), id, length);
+      return endpoint.outbox().outcome(id++);
+    };
+    for (; id != kSteady; sleep_ms(20)) require_equal("the status", outcome(kLong), IBV_WC_SUCCESS);
+    board_->step.await(2);
+    while (id != kSteady + kReceives / 2)
+      require_equal("the status", outcome(kShort), IBV_WC_SUCCESS);
+    while (outcome(kShort) == IBV_WC_SUCCESS)
+      require_equal("a receive", id <= kSteady + kReceives, 1);
+  });
+  board_->step.await(1);
+  receiver.freeze();
+  board_->step.reach();
+  EXPECT_TRUE(sender.succeeds());
+  board_->step.reach();
+  receiver.thaw();
+  EXPECT_TRUE(receiver.succeeds());
 }
 
 TEST_F(RdProcesses, AForkedChildThatExitsLeavesItsParentsConnectionsAlone) {

@@ -19,6 +19,28 @@ link_local() {
   TEST_GID_INDEX=0 "$@"
 }
 
+# Both addresses are this host's, so rules ahead of the local table send packets over the cable.
+global_ipv6() {
+  ip -6 -batch - <<COMMANDS
+address replace 2001:db8::a/64 dev va nodad
+address replace 2001:db8::b/64 dev vb nodad
+neigh replace 2001:db8::b dev va lladdr 02:00:00:00:00:0b
+neigh replace 2001:db8::a dev vb lladdr 02:00:00:00:00:0a
+route add 2001:db8::b dev va table 6
+route add 2001:db8::a dev vb table 6
+rule add pref 1 iif va lookup local
+rule add pref 1 iif vb lookup local
+rule add pref 2 from 2001:db8::/64 lookup 6
+rule add pref 3 lookup local
+rule del pref 0
+COMMANDS
+  local device
+  for device in rxa rxb; do
+    wait_until 30 grep -q ^2001:0db8 "/sys/class/infiniband/$device/ports/1/gids/2"
+  done
+  TEST_GID_INDEX=2 "$@"
+}
+
 small_pool_with_loss() {
   impair_link loss 1%
   VERBSHIM_POOL_SIZE=6 "$@"
@@ -48,6 +70,8 @@ check rd-behaviour on_cable gtest fabric_tests 'Rd*-RdReusedNumber.*:RdUnderFire
 check rd-processes on_cable gtest fabric_process_tests 'RdProcesses.*'
 check rd-link-local on_cable link_local gtest fabric_tests \
   'RdDatagram.*MixedSizes*:*FromTheGrh:*ReachAnyPeer:*Multicast*'
+check rd-global-ipv6 on_cable global_ipv6 gtest fabric_tests \
+  'RdDatagram.*MixedSizes*:*FromTheGrh:*ReachAnyPeer:*MessagesReachTheSrqTheyName*'
 check rd-atomics-under-fire on_cable under_fire gtest fabric_tests 'RdUnderFire.*'
 # Soft-iWARP never wakes solicited-only arming, and completes a write before it lands or is refused.
 check rd-iwarp-behaviour on_iwarp gtest fabric_tests \

@@ -15,7 +15,8 @@ class XrcRequests : public testing::Test {
  protected:
   explicit XrcRequests(uint64_t send_ops = 0) : sender_(near_, {}, send_ops) { reconnect(); }
 
-  void reconnect(const LinkSpec& link = {}) {
+  void reconnect(LinkSpec link = {}) {
+    link.gid_index = gid_index();
     set_state(sender_.qp(), IBV_QPS_RESET);
     set_state(receiver_.get(), IBV_QPS_RESET);
     connect_pair(sender_.qp(), receiver_.get(), link);

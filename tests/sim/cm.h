@@ -2,6 +2,7 @@
 
 // The connection manager behind the stand-in for librdmacm.
 
+#include <infiniband/ib.h>
 #include <rdma/rdma_cma.h>
 
 #include <list>
@@ -14,6 +15,7 @@ using Bytes = std::vector<uint8_t>;
 
 // The private data that each InfiniBand message carries. The receiver always sees all of it.
 constexpr size_t request_data_size = 56;
+constexpr size_t ip_header_size = 36;  // Of a request, in front of that. AF_IB leaves it to users.
 constexpr size_t reply_data_size = 196;
 constexpr size_t reject_data_size = 148;
 
@@ -47,7 +49,8 @@ struct CmId : rdma_cm_id {
   uint8_t ack_timeout;
   rdma_conn_param param;
   Offer peer;
-  int events_held;  // Read and not yet acknowledged.
+  ibv_sa_path_rec path;  // On InfiniBand.
+  int events_held;       // Read and not yet acknowledged.
 };
 
 struct CmEvent : rdma_cm_event {
@@ -65,6 +68,10 @@ struct Cm {
   std::map<std::tuple<const Host*, int, uint16_t>, CmId*> ports;
 };
 Cm& cm();
+
+inline bool uses_gids(const CmId& id) { return id.route.addr.src_addr.sa_family == AF_IB; }
+// In network order.
+uint16_t port_of(const sockaddr& address);
 
 CmId& add_id(rdma_event_channel* channel, void* context, rdma_port_space space, Host& host);
 void remove_id(CmId& id);

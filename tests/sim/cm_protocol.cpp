@@ -9,6 +9,8 @@ namespace {
 
 using State = CmId::State;
 
+constexpr int sidr_unsupported = 1;
+constexpr int sidr_reject = 2;
 constexpr int no_listener = 8;
 constexpr int stale_connection = 10;
 constexpr int consumer_reject = 28;
@@ -83,8 +85,11 @@ void reject_arrives(uint64_t serial, int reason, const Offer& offer) {
   CmId* id = find_id(serial);
   if (id == nullptr || id->state < State::connecting || id->state > State::replied) return;
   if (is_iwarp()) reason = reason == no_listener ? -ECONNREFUSED : -ECONNRESET;
+  const bool is_sidr = id->ps == RDMA_PS_UDP;
+  if (is_sidr) reason = reason == no_listener ? sidr_unsupported : sidr_reject;
   id->state = State::closed;
-  attach(queue_event(*id, RDMA_CM_EVENT_REJECTED, reason), offer);
+  attach(queue_event(*id, is_sidr ? RDMA_CM_EVENT_UNREACHABLE : RDMA_CM_EVENT_REJECTED, reason),
+         offer);
 }
 
 Qp* iwarp_qp(const CmId& id) {
@@ -125,13 +130,25 @@ void disconnect_arrives(uint64_t serial) {
   }
 }
 
+// As cma.c does, this takes the head of any request's private data for an IP header, unless that
+// has version 0 and names no IP version. A SIDR request has no GID by which a listener on every GID
+// could be given a device.
+bool hears(const CmId& listener, const CmId& from, const Offer& offer) {
+  if (listener.state != State::listening || uses_gids(listener) != uses_gids(from)) return false;
+  if (!uses_gids(from)) {
+    return !listener.only_its_family ||
+           listener.route.addr.src_addr.sa_family == from.route.addr.dst_addr.sa_family;
+  }
+  const int ip_version = offer.data[1] >> 4;
+  return offer.data[0] == 0 && ip_version != 4 && ip_version != 6 &&
+         (from.ps != RDMA_PS_UDP || listener.verbs != nullptr);
+}
+
 void request_arrives(const CmId& from, const Offer& offer) {
   const rdma_addr& address = from.route.addr;
-  const auto found = cm().ports.find({from.peer_host, from.ps, address.dst_sin.sin_port});
+  const auto found = cm().ports.find({from.peer_host, from.ps, port_of(address.dst_addr)});
   CmId* listener = found != cm().ports.end() ? found->second : nullptr;
-  if (listener == nullptr || listener->state != State::listening ||
-      (listener->only_its_family &&
-       listener->route.addr.src_addr.sa_family != address.dst_addr.sa_family)) {
+  if (listener == nullptr || !hears(*listener, from, offer)) {
     reject_arrives(offer.serial, no_listener, {});
     return;
   }
@@ -141,7 +158,15 @@ void request_arrives(const CmId& from, const Offer& offer) {
   id.peer = offer;
   id.route.addr.src_storage = address.dst_storage;
   id.route.addr.dst_storage = address.src_storage;
-  id.route.addr.addr.ibaddr = {address.addr.ibaddr.dgid, address.addr.ibaddr.sgid, 0xffff};
+  id.route.addr.addr.ibaddr = {address.addr.ibaddr.dgid, address.addr.ibaddr.sgid,
+                               address.addr.ibaddr.pkey};
+  // From another subnet, the kernel knows only the router that the request came through.
+  const uint16_t hop = next_hop(*from.host, *id.host);
+  id.path.dlid = htons(hop == lid_of(*id.host) ? lid_of(*from.host) : hop);
+  if (from.ps == RDMA_PS_UDP) {
+    id.route.addr.src_storage = listener->route.addr.src_storage;
+    id.route.addr.dst_storage = {};
+  }
   CmEvent& event = queue_event(id, RDMA_CM_EVENT_CONNECT_REQUEST);
   event.listen_id = listener;
   attach(event, offer);
@@ -169,6 +194,12 @@ Cm& cm() {
   return *instance;
 }
 
+uint16_t port_of(const sockaddr& address) {
+  if (address.sa_family != AF_IB) return reinterpret_cast<const sockaddr_in&>(address).sin_port;
+  return htons(
+      static_cast<uint16_t>(be64toh(reinterpret_cast<const sockaddr_ib&>(address).sib_sid)));
+}
+
 CmId& add_id(rdma_event_channel* channel, void* context, rdma_port_space space, Host& host) {
   const uint64_t serial = cm().next_serial++;
   CmId& id = *(cm().ids[serial] = std::make_unique<CmId>());
@@ -176,7 +207,7 @@ CmId& add_id(rdma_event_channel* channel, void* context, rdma_port_space space, 
   id.channel = channel;
   id.context = context;
   id.ps = space;
-  id.qp_type = IBV_QPT_RC;
+  id.qp_type = space == RDMA_PS_UDP ? IBV_QPT_UD : IBV_QPT_RC;
   id.host = &host;
   id.ack_timeout = 14;
   ++host.usage.cm_ids;
@@ -187,7 +218,7 @@ CmId& add_id(rdma_event_channel* channel, void* context, rdma_port_space space, 
 void remove_id(CmId& id) {
   if (id.state == State::connected) send_disconnect(id);
   if (id.state >= State::connecting && id.state <= State::replied) send_reject(id, nullptr, 0);
-  if (id.owns_port) cm().ports.erase({id.host, id.ps, id.route.addr.src_sin.sin_port});
+  if (id.owns_port) cm().ports.erase({id.host, id.ps, port_of(id.route.addr.src_addr)});
 
   auto& channel = *static_cast<CmChannel*>(id.channel);
   const bool was_readable = !channel.events.empty();
@@ -225,8 +256,15 @@ std::unique_ptr<CmEvent> take_event(CmChannel& channel) {
 void send_request(CmId& id, const rdma_conn_param& param) {
   id.state = State::connecting;
   id.param = param;
-  send(id, [from = id, offer = make_offer(id, param.private_data, param.private_data_len,
-                                          request_data_size)] { request_arrives(from, offer); });
+  ++network().totals.connection_requests;
+  const size_t size = request_data_size + (uses_gids(id) ? ip_header_size : 0);
+  if (id.peer_host == nullptr) {
+    after(resends * resend_interval, [serial = id.serial] { time_out(serial); });
+    return;
+  }
+  send(id, [from = id, offer = make_offer(id, param.private_data, param.private_data_len, size)] {
+    request_arrives(from, offer);
+  });
 }
 
 void send_reply(CmId& id, const rdma_conn_param& param) {
@@ -255,6 +293,7 @@ void send_ready(CmId& id) {
 
 void send_reject(CmId& id, const void* data, size_t length) {
   id.state = State::closed;
+  if (id.peer_host == nullptr) return;
   send(id, [to = id.peer.serial, offer = make_offer(id, data, length, reject_data_size)] {
     uint64_t target = to;
     // An end that has had no reply does not know the id that its request made.

@@ -133,7 +133,6 @@ int rereg_mr(ibv_mr* public_mr, int changes, ibv_pd* pd, void* memory, size_t le
 ibv_mw* alloc_mw(ibv_pd* pd, ibv_mw_type type) {
   const Lock lock(pd->context);
   if (fails("alloc_mw")) return nullptr;
-  if (type != IBV_MW_TYPE_2) return refuse(EOPNOTSUPP);
   Mw& window = create<Mw>(pd->context);
   window.pd = window.region.pd = pd;
   window.type = type;
@@ -190,12 +189,15 @@ uint8_t* translate(ibv_pd* pd, const ibv_sge& range, unsigned access) {
   return region->memory + offset;
 }
 
-bool bind_window(ibv_pd* pd, ibv_mw* window, uint32_t key, const ibv_mw_bind_info& target) {
-  Region& region = own<Mw>(window).region;
+// As on Soft-RoCE and mlx5, the window is known by the rkey that it has had so far.
+bool bind_window(ibv_pd* pd, uint32_t old_key, uint32_t key, const ibv_mw_bind_info& target) {
+  Region* region = find_region(pd, old_key);
   uint8_t* memory = translate(
       pd, {target.addr, static_cast<uint32_t>(target.length), target.mr->lkey}, IBV_ACCESS_MW_BIND);
-  if (memory == nullptr || region.pd != pd || key >> 8 != region.key >> 8) return false;
-  region = {pd, memory, target.addr, target.length, target.mw_access_flags, key, true};
+  if (memory == nullptr || region == nullptr || !region->is_window || key >> 8 != old_key >> 8) {
+    return false;
+  }
+  *region = {pd, memory, target.addr, target.length, target.mw_access_flags, key, true};
   return true;
 }
 

@@ -103,9 +103,20 @@ in_addr address(int device) { return {htonl(first_address + device)}; }
 
 Host* find_host(in_addr ip) { return host_at(ntohl(ip.s_addr) - first_address); }
 
-Host* find_host(const ibv_ah_attr& path) {
-  if (path.is_global == 0) return host_at(path.dlid - 1U);
-  const ibv_gid& gid = path.grh.dgid;
+uint16_t next_hop(const Host& from, const Host& to) {
+  constexpr uint16_t first_router = 0x8000;
+  const bool leaves = network().personality.is_routed && from.index % 2 != to.index % 2;
+  return leaves ? first_router + to.index % 2 : lid_of(to);
+}
+
+Host* find_host(const Host& from, const ibv_ah_attr& path) {
+  Host* host = path.is_global != 0 ? find_host(path.grh.dgid) : host_at(path.dlid - 1U);
+  const bool is_misrouted =
+      host != nullptr && network().personality.is_routed && path.dlid != next_hop(from, *host);
+  return is_misrouted ? nullptr : host;
+}
+
+Host* find_host(const ibv_gid& gid) {
   in_addr ip{};
   std::memcpy(&ip, &gid.raw[12], sizeof ip);
   Host* host = find_host(ip);
@@ -119,7 +130,11 @@ Host* find_host(const ibv_ah_attr& path) {
 ibv_gid gid_of(const Host& host, int index) {
   ibv_gid gid{};
   const in_addr ip = address(host.index);
-  if (index == 0 && !is_iwarp()) {
+  if (network().personality.is_routed) {
+    gid.raw[0] = 0xfe;
+    gid.raw[1] = 0xc0;
+    gid.raw[7] = 1 + host.index % 2;
+  } else if (index == 0 && !is_iwarp()) {
     gid.raw[0] = 0xfe;
     gid.raw[1] = 0x80;
   } else {

@@ -57,6 +57,7 @@ struct Network {
 
 Network& network();
 inline bool is_iwarp() { return network().personality.link == Link::iwarp; }
+inline bool is_infiniband() { return network().personality.link == Link::infiniband; }
 
 // Work that became possible while the lock was held is done before it is released.
 class Lock {
@@ -72,7 +73,11 @@ class Lock {
 Host& current_host();
 inline Host& host_of(ibv_context* context) { return *static_cast<Host*>(context->device); }
 Host* find_host(in_addr ip);
-Host* find_host(const ibv_ah_attr& path);
+Host* find_host(const ibv_gid& gid);
+Host* find_host(const Host& from, const ibv_ah_attr& path);
+// On InfiniBand, where `from` must send for `to`: its LID, or that of the router to its subnet.
+uint16_t next_hop(const Host& from, const Host& to);
+inline uint16_t lid_of(const Host& host) { return host.index + 1; }
 ibv_gid gid_of(const Host& host, int index);
 inline bool reachable(const Host& from, const Host& to) {
   return &from == &to || (from.link_up && to.link_up);

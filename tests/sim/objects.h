@@ -74,7 +74,7 @@ struct Region {
 
 // The bytes that `range` names, or null if its key does not allow `access` to them.
 uint8_t* translate(ibv_pd* pd, const ibv_sge& range, unsigned access);
-bool bind_window(ibv_pd* pd, ibv_mw* window, uint32_t key, const ibv_mw_bind_info& target);
+bool bind_window(ibv_pd* pd, uint32_t old_key, uint32_t key, const ibv_mw_bind_info& target);
 bool invalidate(ibv_pd* pd, uint32_t key);
 
 struct Ah : ibv_ah {
@@ -134,6 +134,7 @@ struct Send {
   Scatter buffers;
   uint64_t length;
   ibv_ah_attr datagram_path;
+  uint32_t window_key;   // When a binding was posted.
   ibv_wc_status status;  // Once it has been executed.
   std::array<uint8_t, max_inline> inline_data;
 };

@@ -78,6 +78,7 @@ int check(const Qp& qp, Send& send) {
       send.buffers.count > network().personality.max_read_sge) {
     return EINVAL;
   }
+  if (send.wr.opcode == IBV_WR_BIND_MW) send.window_key = send.wr.bind_mw.mw->rkey;
   if (type != IBV_QPT_UD) return 0;
   if (send.wr.wr.ud.ah == nullptr) return EINVAL;
   send.datagram_path = own<Ah>(send.wr.wr.ud.ah).path;

@@ -122,10 +122,12 @@ constexpr Driver driver{"sim", {}, {}, alloc_context, {}};
 [[gnu::constructor]] void configure_from_environment() {
   const char* devices = std::getenv("SIM_DEVICES");
   const char* name = std::getenv("SIM_PERSONALITY");
-  const auto* personality = std::ranges::find_if(personalities, [name](const Personality& each) {
+  std::vector<Personality> known(personalities.begin(), personalities.end());
+  known.insert(known.end(), {with_srq, infiniband});
+  const auto personality = std::ranges::find_if(known, [name](const Personality& each) {
     return name == nullptr || std::strcmp(each.name, name) == 0;
   });
-  if (personality == personalities.end()) die("SIM_PERSONALITY names no personality");
+  if (personality == known.end()) die("SIM_PERSONALITY names no personality");
   reset(devices != nullptr ? static_cast<int>(std::strtol(devices, nullptr, 10)) : 2, *personality);
 }
 

@@ -182,7 +182,7 @@ int modify_qp(ibv_qp* public_qp, ibv_qp_attr* attr, int mask) {
   copy(IBV_QP_MAX_DEST_RD_ATOMIC, &ibv_qp_attr::max_dest_rd_atomic);
   copy(IBV_QP_MIN_RNR_TIMER, &ibv_qp_attr::min_rnr_timer);
   copy(IBV_QP_DEST_QPN, &ibv_qp_attr::dest_qp_num);
-  if ((mask & IBV_QP_AV) != 0) qp.peer_host = find_host(attr->ah_attr);
+  if ((mask & IBV_QP_AV) != 0) qp.peer_host = find_host(*qp.host, attr->ah_attr);
 
   if (to == IBV_QPS_RESET) {
     clear(qp);

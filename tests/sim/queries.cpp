@@ -53,7 +53,7 @@ int query_port(ibv_context* context, uint8_t port, ibv_port_attr* attr) {
   attr->max_mtu = attr->active_mtu = IBV_MTU_4096;
   attr->gid_tbl_len = gid_count();
   attr->max_msg_sz = max_message;
-  attr->pkey_tbl_len = 1;
+  attr->pkey_tbl_len = infiniband ? 2 : 1;
   attr->lid = infiniband ? host_of(context).index + 1 : 0;
   attr->link_layer = infiniband ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET;
   return 0;
@@ -117,8 +117,8 @@ SIM_EXPORT int ibv_query_gid_type(ibv_context* context, uint8_t port, unsigned i
 }
 
 SIM_EXPORT int ibv_query_pkey(ibv_context* /*context*/, uint8_t port_num, int index, __be16* pkey) {
-  *pkey = 0xffff;
-  return port_num == 1 && index == 0 ? 0 : -1;
+  *pkey = index == 0 ? 0xffff : htobe16(0x8001);
+  return port_num == 1 && index <= (is_infiniband() ? 1 : 0) ? 0 : -1;
 }
 
 }  // namespace sim

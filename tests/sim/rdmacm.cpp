@@ -6,6 +6,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include <bit>
 #include <cstring>
 #include <mutex>
 
@@ -26,7 +27,7 @@ int error(int number) {
 
 CmId& id_of(rdma_cm_id* id) { return *static_cast<CmId*>(id); }
 
-// Every address of a host ends in its IPv4 address.
+// Every address of a host ends in its IPv4 address. A GID lies where an IPv6 address does.
 in_addr ipv4_part(const sockaddr* address) {
   if (address->sa_family == AF_INET) return reinterpret_cast<const sockaddr_in*>(address)->sin_addr;
   return {reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr.s6_addr32[3]};
@@ -34,10 +35,23 @@ in_addr ipv4_part(const sockaddr* address) {
 
 void store(sockaddr_storage& to, const sockaddr* address) {
   std::memcpy(&to, address,
-              address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
+              address->sa_family == AF_INET ? sizeof(sockaddr_in)
+              : address->sa_family == AF_IB ? sizeof(sockaddr_ib)
+                                            : sizeof(sockaddr_in6));
+}
+
+const sockaddr_ib& as_ib(const sockaddr* address) {
+  return *reinterpret_cast<const sockaddr_ib*>(address);
+}
+
+ibv_gid gid_in(const sockaddr* address) { return std::bit_cast<ibv_gid>(as_ib(address).sib_addr); }
+
+bool is_in_space(const sockaddr* address, rdma_port_space space) {
+  return be64toh(as_ib(address).sib_sid) >> 16 == space;
 }
 
 int gid_index(const sockaddr& address) {
+  if (address.sa_family == AF_IB) return 0;
   const auto& ipv6 = reinterpret_cast<const sockaddr_in6&>(address);
   return address.sa_family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&ipv6.sin6_addr) ? 0 : 1;
 }
@@ -54,19 +68,29 @@ bool attach_device(CmId& id) {
 
 // The wildcard address belongs to the host whose device this thread used last.
 int bind_id(CmId& id, const sockaddr* address) {
-  if (address->sa_family != AF_INET && address->sa_family != AF_INET6) return EAFNOSUPPORT;
+  // The InfiniBand hosts have no IPoIB, and the others no use for AF_IB.
+  const int family = address->sa_family;
+  if (is_infiniband() ? family != AF_IB : family != AF_INET && family != AF_INET6) {
+    return EAFNOSUPPORT;
+  }
+  if (family == AF_IB && !is_in_space(address, id.ps)) return EPROTONOSUPPORT;
   if (id.state != State::idle) return EINVAL;
   const in_addr ip = ipv4_part(address);
   Host* host = ip.s_addr == INADDR_ANY ? &current_host() : find_host(ip);
   if (host == nullptr) return EADDRNOTAVAIL;
-  uint16_t port = reinterpret_cast<const sockaddr_in*>(address)->sin_port;
+  uint16_t port = port_of(*address);
   if (port != 0 && cm().ports.contains({host, id.ps, port})) return EADDRINUSE;
   while (port == 0 || cm().ports.contains({host, id.ps, port})) {
     port = htons(first_ephemeral_port + cm().next_port++ % ephemeral_ports);
   }
   cm().ports[{host, id.ps, port}] = &id;
   store(id.route.addr.src_storage, address);
-  id.route.addr.src_sin.sin_port = port;
+  if (family == AF_IB) {
+    reinterpret_cast<sockaddr_ib&>(id.route.addr.src_storage).sib_sid =
+        htobe64(uint64_t{id.ps} << 16 | ntohs(port));
+  } else {
+    id.route.addr.src_sin.sin_port = port;
+  }
   --id.host->usage.cm_ids;
   ++host->usage.cm_ids;
   id.host = host;
@@ -77,6 +101,15 @@ int bind_id(CmId& id, const sockaddr* address) {
 
 void resolve(CmId& id, const sockaddr* destination) {
   rdma_addr& address = id.route.addr;
+  // Nobody checks a GID before the route is asked for.
+  if (destination->sa_family == AF_IB) {
+    store(address.dst_storage, destination);
+    address.addr.ibaddr = {gid_of(*id.host, 0), gid_in(destination),
+                           as_ib(&address.src_addr).sib_pkey};
+    id.state = State::address_known;
+    queue_event(id, RDMA_CM_EVENT_ADDR_RESOLVED);
+    return;
+  }
   id.peer_host = find_host(ipv4_part(destination));
   if (id.peer_host == nullptr) {
     queue_event(id, RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH);
@@ -95,6 +128,28 @@ void resolve(CmId& id, const sockaddr* destination) {
   queue_event(id, RDMA_CM_EVENT_ADDR_RESOLVED);
 }
 
+void note_route(CmId& id) {
+  id.route.path_rec = &id.path;
+  id.route.num_paths = 1;
+  id.state = State::route_known;
+  queue_event(id, RDMA_CM_EVENT_ROUTE_RESOLVED);
+}
+
+int set_path(CmId& id, const ibv_path_data& data) {
+  if (id.state != State::address_known ||
+      data.flags != (IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL) ||
+      data.path.pkey != 0xffff) {
+    return error(EINVAL);
+  }
+  ibv_ah_attr way{};
+  way.dlid = ntohs(id.path.dlid = data.path.dlid);
+  way.is_global = (ntohl(data.path.flowlabel_hoplimit) & 0xff) != 0 ? 1 : 0;
+  way.grh.dgid = data.path.dgid;
+  id.peer_host = find_host(*id.host, way);
+  note_route(id);
+  return 0;
+}
+
 int check_offer(const CmId& id, State needed, const rdma_conn_param* param, size_t most_data) {
   if (id.state != needed || param == nullptr) return EINVAL;
   if (!is_iwarp()) return param->private_data_len <= most_data ? 0 : EINVAL;
@@ -105,6 +160,7 @@ int check_offer(const CmId& id, State needed, const rdma_conn_param* param, size
 int ready_to_receive(const CmId& id, ibv_qp_attr& attr) {
   attr.ah_attr.is_global = 1;
   attr.ah_attr.port_num = 1;
+  if (uses_gids(id)) attr.ah_attr.dlid = ntohs(id.path.dlid);
   attr.ah_attr.grh.dgid = id.route.addr.addr.ibaddr.dgid;
   attr.ah_attr.grh.sgid_index = gid_index(id.route.addr.dst_addr);
   attr.ah_attr.grh.hop_limit = 64;
@@ -154,7 +210,7 @@ SIM_EXPORT int rdma_create_id(rdma_event_channel* channel, rdma_cm_id** id, void
                               rdma_port_space ps) {
   const Lock lock;
   if (fails("rdma_create_id")) return -1;
-  if (channel == nullptr || (ps != RDMA_PS_TCP && ps != RDMA_PS_IB)) return error(EOPNOTSUPP);
+  if (channel == nullptr || ps == RDMA_PS_IPOIB) return error(EOPNOTSUPP);
   *id = &add_id(channel, context, ps, current_host());
   return 0;
 }
@@ -172,6 +228,11 @@ SIM_EXPORT int rdma_set_option(rdma_cm_id* id, int level, int optname, void* opt
                                size_t optlen) {
   const Lock lock;
   if (fails("rdma_set_option")) return -1;
+  if (level == RDMA_OPTION_IB && optname == RDMA_OPTION_IB_PATH) {
+    return optlen == sizeof(ibv_path_data)
+               ? set_path(id_of(id), *static_cast<ibv_path_data*>(optval))
+               : error(EINVAL);
+  }
   if (level != RDMA_OPTION_ID) return error(ENOSYS);
   const bool one_byte = optname == RDMA_OPTION_ID_TOS || optname == RDMA_OPTION_ID_ACK_TIMEOUT;
   if (optlen != (one_byte ? 1 : sizeof(int))) return error(EINVAL);
@@ -216,8 +277,16 @@ SIM_EXPORT int rdma_resolve_route(rdma_cm_id* id, int /*timeout_ms*/) {
   const Lock lock;
   if (fails("rdma_resolve_route")) return -1;
   if (id_of(id).state != State::address_known) return error(EINVAL);
-  id_of(id).state = State::route_known;
-  queue_event(id_of(id), RDMA_CM_EVENT_ROUTE_RESOLVED);
+  CmId& self = id_of(id);
+  if (uses_gids(self)) {
+    self.peer_host = find_host(self.route.addr.addr.ibaddr.dgid);
+    if (self.peer_host == nullptr) {
+      queue_event(self, RDMA_CM_EVENT_ROUTE_ERROR, -EINVAL);
+      return 0;
+    }
+    self.path.dlid = htons(next_hop(*self.host, *self.peer_host));
+  }
+  note_route(self);
   return 0;
 }
 
@@ -230,8 +299,8 @@ SIM_EXPORT int rdma_connect(rdma_cm_id* id, rdma_conn_param* conn_param) {
   }
   const Lock lock;
   if (fails("rdma_connect")) return -1;
-  if (const int number =
-          check_offer(id_of(id), State::route_known, conn_param, request_data_size)) {
+  const size_t room = request_data_size + (uses_gids(id_of(id)) ? ip_header_size : 0);
+  if (const int number = check_offer(id_of(id), State::route_known, conn_param, room)) {
     return error(number);
   }
   send_request(id_of(id), *conn_param);
@@ -338,6 +407,6 @@ SIM_EXPORT int rdma_ack_cm_event(rdma_cm_event* event) {
   return 0;
 }
 
-SIM_EXPORT __be16 rdma_get_src_port(rdma_cm_id* id) { return id->route.addr.src_sin.sin_port; }
+SIM_EXPORT __be16 rdma_get_src_port(rdma_cm_id* id) { return port_of(id->route.addr.src_addr); }
 
 }  // namespace sim

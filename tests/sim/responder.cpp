@@ -210,7 +210,7 @@ ibv_wc_status execute_locally(Qp& sender, Send& send) {
   const ibv_send_wr& wr = send.wr;
   ibv_pd* pd = sender.qp_base.pd;
   if (wr.opcode == IBV_WR_BIND_MW) {
-    const bool bound = bind_window(pd, wr.bind_mw.mw, wr.bind_mw.rkey, wr.bind_mw.bind_info);
+    const bool bound = bind_window(pd, send.window_key, wr.bind_mw.rkey, wr.bind_mw.bind_info);
     return bound ? IBV_WC_SUCCESS : IBV_WC_MW_BIND_ERR;
   }
   if (wr.opcode == IBV_WR_LOCAL_INV) {

@@ -1,7 +1,7 @@
 #pragma once
 
 // Control of the simulated devices. Every function is thread-safe. A program that only preloads
-// the library sets SIM_DEVICES (default 2) and SIM_PERSONALITY (a name from `personalities`).
+// the library sets SIM_DEVICES (default 2) and SIM_PERSONALITY (a personality's name).
 
 #include <infiniband/verbs.h>
 #include <netinet/in.h>
@@ -29,6 +29,8 @@ enum class SrqClaim { none, without_sges, refused, honest };
 struct Personality {
   const char* name = "plain";
   Link link = Link::roce_v2;
+  // On InfiniBand: odd and even devices are two subnets, with a router for each direction.
+  bool is_routed = false;
   bool has_rc = true;
   bool has_ipv4 = true;  // Otherwise its GIDs are a MAC address that no interface has.
   SrqClaim srq_claim = SrqClaim::none;
@@ -87,6 +89,7 @@ inline constexpr Personality ionic{.name = "ionic",
 // A queue pair that is killed on this one takes one of its SRQ's receives with it.
 inline constexpr Personality with_srq{
     .name = "with_srq", .srq_claim = SrqClaim::honest, .purges_completions = true};
+inline constexpr Personality infiniband{.name = "infiniband", .link = Link::infiniband};
 inline constexpr std::array personalities{plain, iwarp, irdma, erdma, mana, ionic};
 
 // Offers sim0, sim1, ... from now on, and clears all faults, limits and totals. Every context must
@@ -155,6 +158,7 @@ struct Totals {
   uint64_t ud_messages = 0;
   uint64_t rnr_waits = 0;
   uint64_t held_connects = 0;
+  uint64_t connection_requests = 0;
   uint64_t cq_overflows = 0;
   uint64_t async_event_op_calls = 0;
   int64_t most_rc_qps = 0;  // On one device at one time.

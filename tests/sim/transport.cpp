@@ -145,7 +145,8 @@ void send_datagram(Qp& qp, Send& send) {
   for (const auto& [group, member] : network().multicast) {
     if (std::memcmp(&group, &to, sizeof to) == 0) deliver_unreliably(qp, send, member);
   }
-  deliver_unreliably(qp, send, find_qp(find_host(send.datagram_path), send.wr.wr.ud.remote_qpn));
+  deliver_unreliably(qp, send,
+                     find_qp(find_host(*qp.host, send.datagram_path), send.wr.wr.ud.remote_qpn));
 }
 
 // Returns false if the send has to wait.

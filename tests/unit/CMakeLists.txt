@@ -5,12 +5,13 @@ add_compile_definitions(
 
 add_executable(unit_tests
   cm_peer.cpp failure_test.cpp fixture.cpp hooking_test.cpp manual_clock.cpp mock_link.cpp
-  process_test.cpp rd_address_test.cpp rd_swarm_test.cpp rigs.cpp simulator_test.cpp
+  process_test.cpp rd_address_test.cpp rd_infiniband_test.cpp
+  rd_swarm_test.cpp rigs.cpp simulator_test.cpp
   srq_device_test.cpp srq_model_test.cpp swarm.cpp wire_fuzz_test.cpp
   pool/acceptor_test.cpp pool/connection_cache_test.cpp pool/connector_test.cpp
   pool/frame_supply_test.cpp pool/ports_test.cpp
   pool/frame_writer_test.cpp pool/linger_test.cpp pool/mock_peer.cpp pool/rx_flow_table_test.cpp
-  pool/send_queue_test.cpp
+  pool/datagram_path_test.cpp pool/raw_test.cpp pool/send_queue_test.cpp
   pool/slot_arbiter_test.cpp pool/transport_test.cpp pool/tx_flow_table_test.cpp
   pool/ud_fallback_test.cpp pool/watchdog_test.cpp)
 target_link_libraries(unit_tests PRIVATE
@@ -49,7 +50,7 @@ unit_test(fuzz Fuzz*)
 add_executable(part_tests
   parts/connection_manager_test.cpp parts/connection_quota_test.cpp parts/depth_policy_test.cpp
   parts/frame_channel_test.cpp parts/frame_ring_test.cpp parts/housekeeping_test.cpp
-  parts/listeners_test.cpp parts/rendezvous_test.cpp parts/tx_scheduler_test.cpp)
+  parts/listeners_test.cpp parts/lock_test.cpp parts/rendezvous_test.cpp parts/tx_scheduler_test.cpp)
 target_link_libraries(part_tests PRIVATE verbshim_emul GTest::gtest_main)
 add_dependencies(unit_tests part_tests)
 add_test(NAME unit.parts COMMAND part_tests --gtest_brief=1)

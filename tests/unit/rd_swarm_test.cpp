@@ -92,7 +92,8 @@ TEST_P(RdSwarm, DeliversOnceAndInOrderWithinThePool) {
     // A host that talks to itself holds both ends of that connection, even in a pool of one.
     EXPECT_LE(sim::totals().most_rc_qps,
               std::max(trial.pool_size, 2) + (iwarp ? 2 + trial.endpoints_per_host : 1));
-    EXPECT_EQ(sim::totals().ud_messages, 0);
+    // A pool that has to evict sends short messages in datagrams.
+    EXPECT_TRUE(static_cast<uint32_t>(trial.pool_size) <= hosts || sim::totals().ud_messages == 0);
     expect_nothing_left();
   }
 }

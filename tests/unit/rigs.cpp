@@ -65,7 +65,7 @@ void SrqRig::exchange(const Connection& connection, uint32_t length) {
   receive();
 }
 
-Datagrams::Datagrams(int device_number) : node(device_number, 2) { activate_ud(qp.get()); }
+Datagrams::Datagrams(int device_number) : node(device_number, 32) { activate_ud(qp.get()); }
 
 ibv_wc_status Datagrams::send_to(const Datagrams& peer, ibv_ah_attr route) const {
   constexpr uint32_t kLength = 100;
@@ -87,7 +87,7 @@ XrcRig::XrcRig() {
   domain.reset(check(ibv_open_xrcd(context, &anonymous), "ibv_open_xrcd"));
 
   ibv_srq_init_attr_ex queue{};
-  queue.attr = {.max_wr = 4, .max_sge = 1, .srq_limit = 0};
+  queue.attr = {.max_wr = 16, .max_sge = 1, .srq_limit = 0};
   queue.comp_mask =
       IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
   queue.srq_type = IBV_SRQT_XRC;
@@ -105,8 +105,13 @@ XrcRig::XrcRig() {
   connect_pair(sender.get(), receiver.get());
 }
 
+void XrcRig::post(size_t target) {
+  post_recv(srqs.at(target).get(), posted, to.slot(posted));
+  ++posted;
+}
+
 void XrcRig::exchange(size_t target, uint32_t length) {
-  post_recv(srqs.at(target).get(), exchanged, to.slot(exchanged));
+  post(target);
   fill_payload(from.bytes(exchanged, length), exchanged);
   ibv_sge sge = from.slot(exchanged, length);
   ibv_send_wr request{};

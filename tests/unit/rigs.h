@@ -76,6 +76,7 @@ struct Datagrams {
 // An XRC send queue pair on sim0, connected to a private domain with two SRQs on sim1.
 struct XrcRig {
   XrcRig();
+  void post(size_t target);
   // One checked message to SRQ `target`.
   void exchange(size_t target, uint32_t length);
 
@@ -88,6 +89,7 @@ struct XrcRig {
   std::array<Srq, 2> srqs;
   Qp receiver;
   Qp sender;
+  uint64_t posted = 0;
   uint64_t exchanged = 0;
 };
 

@@ -121,7 +121,7 @@ class FuzzPool : public PluginTest {
   static constexpr int kPoolSize = 4;
 
   struct World {
-    ScopedEnv ports{"VERBSHIM_POOL_PORTS", "20480-20483"};
+    ScopedEnv ports{"VERBSHIM_POOL_PORTS", "20480-20480"};
     ScopedEnv size{"VERBSHIM_POOL_SIZE", std::to_string(kPoolSize)};
     ScopedEnv timeout{"VERBSHIM_RD_TIMEOUT", "2s"};
     ScopedEnv linger{"VERBSHIM_RD_LINGER", "10ms"};
@@ -190,7 +190,7 @@ class FuzzPool : public PluginTest {
 
   // Returns the target's incarnation if the pool accepts.
   std::optional<uint64_t> connect(CmPeer& cm, MockLink& link, const Bytes& request) {
-    cm.request(link.qp(), 1, kPoolPort + world_->target->qp_num % 4, request);
+    cm.request(link.qp(), 1, kPoolPort, request);
     link.post_receives();
     const CmEvent event = cm.next_event();
     if (event.type != RDMA_CM_EVENT_CONNECT_RESPONSE) return std::nullopt;

@@ -20,5 +20,6 @@ verbshim_guest_test(middleware suites/middleware.sh TIMEOUT 2400)
 if(VERBSHIM_OTHER_RDMA_CORES)
   verbshim_guest_test(releases suites/releases.sh)
   list(JOIN VERBSHIM_OTHER_RDMA_CORES : prefixes)
-  set_property(TEST guest.releases APPEND PROPERTY ENVIRONMENT GUEST_RDMA_CORES=${prefixes})
+  set_property(TEST guest.releases APPEND PROPERTY ENVIRONMENT
+    GUEST_RDMA_CORES=${prefixes} GUEST_LIBFABRIC=${VERBSHIM_OTHER_LIBFABRIC})
 endif()

@@ -51,10 +51,13 @@ TEST_F(PoolMemory, ConnectionsOnTheDevicesSrqEachAddOneFrame) {
 TEST_F(PoolMemory, ConnectionStartsShallowAndIsDeepenedByABurst) {
   MockPeer peer;
   EXPECT_EQ(peer.connect(peer.hello()).depth, wire::kMinDepth);
-  for (uint64_t id = 0; id < 2; ++id) peer.post_receive(id);
+  for (uint64_t id = 0; id < 3; ++id) peer.post_receive(id);
+  // After a poll the background thread leaves the next frames to the program, which finds both.
+  ASSERT_TRUE(peer.has_no_completion());
   peer.send_frame(encoded(peer.open(), MockPeer::Message{}));
-  peer.send_frame(encoded(MockPeer::Message{}));
-  while (peer.next<wire::FrameHeader>().posted < 2 + wire::kMaxDepth) {
+  peer.clock.settle();
+  for (int frame = 0; frame < 2; ++frame) peer.send_frame(encoded(MockPeer::Message{}));
+  while (peer.next<wire::FrameHeader>().posted < 3 + wire::kMaxDepth) {
   }
 }
 

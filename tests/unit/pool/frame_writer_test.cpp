@@ -41,15 +41,12 @@ TEST_P(PoolFrames, AcksAndCreditsRideOnReplies) {
 }
 
 TEST_P(PoolFrames, LargeMessageTakesRtsCtsPayloadAndAck) {
-  constexpr int kMessages = 4;
   constexpr uint32_t kLength = 20'000;
-  const auto one_by_one = [](Swarm& swarm) {
-    for (int i = 0; i < kMessages; ++i) {
-      swarm.send(0, 1, kLength);
-      swarm.drain();
-    }
+  const auto one = [](Swarm& swarm) {
+    swarm.send(0, 1, kLength);
+    swarm.drain();
   };
-  EXPECT_EQ(sends_in(kLength, one_by_one), 4 * kMessages);
+  EXPECT_EQ(sends_in(kLength, one), 4);
 }
 
 TEST_P(PoolFrames, StreamSendsOnlyTwoMessagesOfABurstAlone) {

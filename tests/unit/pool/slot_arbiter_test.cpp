@@ -19,11 +19,13 @@ TEST_F(PoolSlots, NewcomerToAFullPoolEvictsOneConnectionOfAnotherContext) {
   for (const Datagrams& context : contexts) {
     // The thread takes over from a program that has not polled for two ticks.
     for (int ticks = 0; ticks < 3; ++ticks) clock.advance(100ms);
-    const int64_t regions = sim::usage(0).mrs;
     auto status = std::async(std::launch::async,
                              [&] { return context.send_to(hub, route_to(hub.node.device.gid())); });
     if (&context == &contexts.back()) {
-      for (Deadline deadline; sim::usage(0).mrs >= regions;) deadline.pause("an eviction");
+      for (Deadline deadline; sim::usage(0).rc_qps - beside_the_pool >= kSlots &&
+                              status.wait_for(0ms) != std::future_status::ready;) {
+        deadline.pause("an eviction");
+      }
       // The newcomer looks for a free slot on a timer.
       while (status.wait_for(50ms) != std::future_status::ready) clock.advance(5ms);
     }
