@@ -10,7 +10,7 @@ verbshim_sim_test(bench.shared_locks COMMAND bench_shared_locks)
 pkg_check_modules(peers IMPORTED_TARGET libfabric ucx)
 if(peers_FOUND)
   add_executable(bench_traffic
-    end.cpp libfabric_link.cpp link.cpp traffic.cpp ucx_link.cpp verbs_link.cpp)
+    end.cpp libfabric_link.cpp link.cpp peers.cpp scale.cpp traffic.cpp ucx_link.cpp verbs_link.cpp)
   target_link_libraries(bench_traffic PRIVATE fabric_support PkgConfig::peers ${CMAKE_DL_LIBS})
 endif()
 

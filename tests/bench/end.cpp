@@ -14,6 +14,8 @@ namespace verbshim::bench {
 struct Board {
   struct alignas(64) Half {
     std::atomic<uint64_t> received;
+    std::atomic<uint64_t> sent;
+    std::atomic<bool> has_sent_all;
     alignas(64) std::atomic<uint64_t> meetings;
     std::atomic<uint64_t> roll_calls;
     std::array<Card, kMostConnections> cards;
@@ -196,6 +198,37 @@ double End::stream(Link& link, const Slice& slice) {
   const double seconds = monotonic_seconds() - start;
   finish(link);
   return static_cast<double>(count()) / seconds;
+}
+
+double End::exchange(Link& link, unsigned connections, double seconds, bool both_ways) {
+  Board::Half& own = board_.own(site_);
+  const Board::Half& other = board_.other(site_);
+  own.received = own.sent = 0;
+  own.has_sent_all = false;
+  const uint64_t received_before = link.received();
+  meet(link);
+
+  uint64_t awaited = 0;
+  const auto until = [&](auto done) {
+    drive(link, [&] {
+      own.received = link.received() - received_before;
+      for (; awaited != other.sent; ++awaited) link.await(awaited % connections);
+      return done();
+    });
+  };
+  const double start = monotonic_seconds();
+  while ((both_ways || !is_near()) && (own.sent == 0 || monotonic_seconds() < start + seconds)) {
+    for (unsigned connection = 0; connection < connections; ++connection, ++own.sent) {
+      until([&] { return own.sent - other.received < link.window() && link.send(connection); });
+    }
+  }
+  own.has_sent_all = true;
+  until([&] {
+    return other.has_sent_all && own.received == other.sent && other.received == own.sent;
+  });
+  const double rate = static_cast<double>(own.sent + other.sent) / (monotonic_seconds() - start);
+  finish(link);
+  return rate;
 }
 
 }  // namespace verbshim::bench

@@ -42,6 +42,9 @@ class End {
   std::vector<double> ping_pong(Link& link, const Slice& slice);
   // A window of messages kept in flight. Returns messages per second, up to the last arrival.
   double stream(Link& link, const Slice& slice);
+  // The far end keeps a window of messages in flight, and with `both_ways` the near end too. Each
+  // takes its `connections` in turn, in whole rounds. Returns the messages per second of both.
+  double exchange(Link& link, unsigned connections, double seconds, bool both_ways);
 
  private:
   End(Board& board, Site site) : board_(board), site_(site) {}

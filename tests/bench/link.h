@@ -36,6 +36,8 @@ class Link {
   virtual void accept(unsigned connection, const Card& peer) = 0;
   // Takes completions and posts each receive again.
   virtual void poll() = 0;
+  // A message is on its way on this connection.
+  virtual void await(unsigned /*connection*/) {}
 
   // The length of messages from now on. Arrivals are always checked for it, and with `verify` for
   // every byte too.
@@ -46,6 +48,7 @@ class Link {
   [[nodiscard]] uint32_t window() const { return shape_.window; }
   [[nodiscard]] uint64_t sent() const { return sent_; }
   [[nodiscard]] uint64_t received() const { return received_; }
+  [[nodiscard]] uint64_t completed() const { return sent_ - sending_; }
   [[nodiscard]] bool is_sending() const { return sending_ != 0; }
 
  protected:
@@ -55,6 +58,7 @@ class Link {
   virtual bool post(unsigned connection, uint32_t length) = 0;
   void note_sent() { --sending_; }
   void note_arrival(std::span<uint8_t> message);
+  void note_checked_arrival() { ++received_; }
 
   const LinkShape shape_;
 

@@ -1,15 +1,13 @@
 // Measures several links side by side between two processes, and prints CSV.
 #include <getopt.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
-#include <fstream>
 #include <numeric>
 #include <random>
 #include <stdexcept>
 
-#include "tests/bench/end.h"
+#include "tests/bench/scale.h"
 
 namespace verbshim::bench {
 namespace {
@@ -24,6 +22,7 @@ The ends use $TEST_DEVICE and $TEST_PEER_DEVICE. Prints lines of work,number,lin
   --rounds N        at least; each gives every link one slice of every work, in shuffled order (5)
   --total MS        go on with more rounds until so long after the first
   --slice MS        (40)
+  --free-cpus MASK  with --crowd, repeats each rate with the kernel's work queues on these CPUs
 Work, which may be repeated:
   --latency BYTES   microseconds one way: the slice's median
   --delay BYTES     the same, but its mean
@@ -31,30 +30,14 @@ Work, which may be repeated:
   --hot BYTES       the same, with 7 in 8 on one connection, which changes every 256 messages
   --peers N         pinned bytes and kernel queue pairs of the near end once it has exchanged a
                     message with N peers; for one link, and with no other work
+  --crowd N         the same, and with N peers that exchange 64-byte messages with the near end:
+                    the first round trip in microseconds, and messages per second both ways and
+                    in an incast
 )";
-
-struct Work {
-  std::string kind;
-  uint32_t number;
-};
-
-struct Plan {
-  std::vector<std::string> links;
-  std::vector<Work> works;
-  uint32_t capacity = 4096;
-  uint32_t window = 128;
-  uint32_t receives = 256;
-  uint32_t connections = 1;
-  uint32_t rounds = 5;
-  uint32_t total = 0;
-  uint32_t slice = 40;
-
-  [[nodiscard]] LinkShape shape(Site site) const { return {site, capacity, window, receives}; }
-};
 
 Plan parse(int argc, char** argv) {
   Plan plan;
-  const std::array<std::pair<const char*, uint32_t*>, 13> names{{{"link", nullptr},
+  const std::array<std::pair<const char*, uint32_t*>, 15> names{{{"link", nullptr},
                                                                  {"capacity", &plan.capacity},
                                                                  {"window", &plan.window},
                                                                  {"receives", &plan.receives},
@@ -62,11 +45,13 @@ Plan parse(int argc, char** argv) {
                                                                  {"rounds", &plan.rounds},
                                                                  {"total", &plan.total},
                                                                  {"slice", &plan.slice},
+                                                                 {"free-cpus", &plan.free_cpus},
                                                                  {"latency", nullptr},
                                                                  {"delay", nullptr},
                                                                  {"rate", nullptr},
                                                                  {"hot", nullptr},
-                                                                 {"peers", nullptr}}};
+                                                                 {"peers", nullptr},
+                                                                 {"crowd", nullptr}}};
   std::array<option, names.size() + 1> options{};
   for (size_t i = 0; i < names.size(); ++i) options[i] = {names[i].first, required_argument, {}, 0};
   for (int index = 0, result;
@@ -87,11 +72,6 @@ Plan parse(int argc, char** argv) {
   if (optind != argc || plan.links.empty() || plan.works.empty())
     throw std::invalid_argument("work");
   return plan;
-}
-
-void print(const std::string& work, uint32_t number, const std::string& link, double value) {
-  std::printf("%s,%u,%s,%.9g\n", work.c_str(), number, link.c_str(), value);
-  std::fflush(stdout);
 }
 
 // A link, and how far each pattern of traffic has come on it.
@@ -166,64 +146,14 @@ void race(End& end, const Plan& plan) {
   if (end.is_near() && round != 0) print("rounds", 0, "", round - 1);
 }
 
-double pinned_bytes() {
-  std::ifstream status("/proc/self/status");
-  std::string word;
-  while (status >> word && word != "VmPin:") {
-  }
-  double kib = 0;
-  if (!(status >> kib)) throw std::runtime_error("/proc/self/status has no VmPin");
-  return kib * 1024;
-}
-
-// The kernel names the thread that made a queue pair, which for the pool is the plugin's own.
-double kernel_queue_pairs() {
-  FILE* listing = check(popen("rdma resource show qp", "r"), "popen");
-  double count = 0;
-  std::string previous;
-  for (std::array<char, 64> word{}; std::fscanf(listing, "%63s", word.data()) == 1;) {
-    const std::string thread = std::string("/proc/self/task/") + word.data();
-    if (previous == "pid" && access(thread.c_str(), F_OK) == 0) ++count;
-    previous = word.data();
-  }
-  if (pclose(listing) != 0) throw std::runtime_error("rdma resource show failed");
-  if (count == 0) throw std::runtime_error("the kernel lists no queue pair of this process");
-  return count;
-}
-
-// The near end is one link. At the far end each peer is a link with a device context of its own.
-void weigh(End& end, const Plan& plan) {
-  const std::string& name = plan.links.front();
-  const LinkShape shape =
-      end.is_near() ? plan.shape(Site::near) : LinkShape{Site::far, plan.capacity, 1, 2};
-  std::vector<std::unique_ptr<Link>> links;
-  unsigned peers = 0;
-  const auto add_peer = [&] {
-    if (links.empty() || !end.is_near()) links.push_back(make_link(name, shape));
-    Link& link = *links.back();
-    const unsigned connection = end.is_near() ? peers : 0;
-    link.expect(plan.capacity, true);
-    end.connect(link, connection, 1);
-    end.ping_pong(link, {0, 1, [&] { return connection; }});
-  };
-  for (const Work& work : plan.works) {
-    const bool counted = end.attempt(name, [&] {
-      for (; peers < work.number; ++peers) add_peer();
-      if (!end.is_near()) return;
-      print("pinned", peers, name, pinned_bytes());
-      print("queue_pairs", peers, name, kernel_queue_pairs());
-    });
-    if (!counted) return;
-  }
-}
-
 }  // namespace
 }  // namespace verbshim::bench
 
 int main(int argc, char** argv) try {
   using namespace verbshim::bench;
   const Plan plan = parse(argc, argv);
-  const auto measure = plan.works.front().kind == "peers" ? weigh : race;
+  const std::string& kind = plan.works.front().kind;
+  const auto measure = kind == "peers" ? weigh : kind == "crowd" ? crowd : race;
   return End::run_both([&](End& end) { measure(end, plan); }) ? 0 : 1;
 } catch (const std::logic_error&) {
   std::fputs(verbshim::bench::kUsage, stderr);

@@ -20,6 +20,7 @@ rows:
                   completed, empty polls included; repost the receive
   rd.batchN       the same with N messages to each post
   rd.pingpong     both ends: post a send; one poll finds it and the previous send; repost
+  rd_frames.*     the same as rd.*, for a sender that gets no raw connection
 """
 
 import argparse

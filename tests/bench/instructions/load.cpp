@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <functional>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "tests/support/support.h"
@@ -251,7 +252,7 @@ void stream(RdEnd& from, RdEnd& to, int batch) {
   }
 }
 
-// The message also acknowledges the one before it, so one poll finds a receive and a send.
+// One poll finds the message, and the completion of the send that it answers.
 void reply(RdEnd& from, RdEnd& to, int completions = 2) {
   const Counting counting;
   from.send(1);
@@ -259,21 +260,37 @@ void reply(RdEnd& from, RdEnd& to, int completions = 2) {
   to.post(to.qp.get(), 1);
 }
 
-void measure_rd() {
-  const ScopedEnv rd("VERBSHIM_RD", "require");
-  RdEnd one("sim0");
-  RdEnd other("sim1");
-  one.aim_at(other);
-  other.aim_at(one);
-  measure("rd.single", 1, kPerWindow, [&] { stream(one, other, 1); });
-  for (const int batch : {16, kLargestBatch}) {
-    measure("rd.batch" + std::to_string(batch), batch, kPerWindow,
-            [&] { stream(one, other, batch); });
+// The background threads get time to make whatever connection the traffic earns.
+void measure_settled(const std::string& row, int batch, const std::function<void()>& step) {
+  for (int pauses = 0; wanted(row) && pauses < 24; ++pauses) {
+    for (int done = 0; done < kPerWindow / 8; done += batch) step();
+    std::this_thread::sleep_for(std::chrono::milliseconds(30));
   }
-  reply(other, one, 1);
-  measure("rd.pingpong", 2, kPerWindow, [&] {
-    reply(one, other);
-    reply(other, one);
+  measure(row, batch, kPerWindow, step);
+}
+
+void measure_rd(const std::string& prefix, bool with_batches) {
+  const ScopedEnv rd("VERBSHIM_RD", "require");
+  const auto with_a_pair = [](const auto& use) {
+    RdEnd one("sim0");
+    RdEnd other("sim1");
+    one.aim_at(other);
+    other.aim_at(one);
+    use(one, other);
+  };
+  for (const int batch : {1, 16, kLargestBatch}) {
+    if (batch != 1 && !with_batches) continue;
+    with_a_pair([&](RdEnd& one, RdEnd& other) {
+      measure_settled(prefix + (batch == 1 ? "single" : "batch" + std::to_string(batch)), batch,
+                      [&] { stream(one, other, batch); });
+    });
+  }
+  with_a_pair([&](RdEnd& one, RdEnd& other) {
+    reply(other, one, 1);
+    measure_settled(prefix + "pingpong", 2, [&] {
+      reply(one, other);
+      reply(other, one);
+    });
   });
 }
 
@@ -288,7 +305,10 @@ void run() {
   }
   for (const int connections : {1, 64, 4096}) measure_srq(connections);
   if (wanted("qp_ex.") || wanted("cq_ex.")) measure_extended();
-  if (wanted("rd.")) measure_rd();
+  if (wanted("rd.")) measure_rd("rd.", true);
+  // A pool this small has no slot to spare for a raw connection.
+  const ScopedEnv small("VERBSHIM_POOL_SIZE", "2");
+  if (wanted("rd_frames.")) measure_rd("rd_frames.", false);
 }
 
 }  // namespace

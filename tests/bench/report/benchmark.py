@@ -23,8 +23,10 @@ from experiments import (
     EXPERIMENTS,
     FOOTPRINTS,
     LOSS,
+    RANKS,
     SIZES,
     SMALL,
+    STEADY,
     STOCKS,
     UNCONFINED,
     Cell,
@@ -40,9 +42,11 @@ MANUAL = SOURCE / "docs/performance.md"
 EXTRA_ROWS = {
     **{each.name: cells_of(each) for each in (*SIZES, *CROWDS, BUSY, UNCONFINED, *STOCKS, LOSS)},
     "footprint": cells_of(*FOOTPRINTS),
+    **{each.name: cells_of(each) for each in (*STEADY, *RANKS)},
     # Every kind of link once, for the test of the benchmark itself.
     "smoke": [cell for cell in cells_of(SMALL) if cell.number == 64]
     + cells_of(FOOTPRINTS[0])[:2]
+    + cells_of(RANKS[1])[:1]
     + cells_of(STOCKS[0])[-1:],
 }
 
@@ -92,6 +96,8 @@ def choose(arguments: argparse.Namespace) -> tuple[list[Target], list[Cell]]:
         return not (arguments.device and cell.experiment.needs_guest)
 
     targets = [each for each in TARGETS if chosen(each.name) and all(map(can_run, each.needs()))]
+    if arguments.device:
+        targets = [each for each in targets if not each.name.endswith("-free")]
     cells = [cell for target in targets for cell in target.needs()]
     cells += [cell for name, extra in EXTRA_ROWS.items() if chosen(name) for cell in extra]
     return targets, list(filter(can_run, cells if arguments.rows else cells_of(*EXPERIMENTS)))
@@ -168,7 +174,7 @@ def measure(
         guest = {"RDMA_VM_OUT": str(out), "GUEST_BUILD": str(build)}
         subprocess.run(
             [SOURCE / "tests/vm/rdma-vm", f"source {library}; source $OUT/run.sh"],
-            env={"RDMA_VM_TIMEOUT": "7200"} | dict(os.environ) | guest,
+            env={"RDMA_VM_TIMEOUT": "7200", "RDMA_VM_MEM": "12288"} | dict(os.environ) | guest,
             check=False,
         )
 

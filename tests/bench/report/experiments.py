@@ -13,8 +13,11 @@ SRQS = ("native", "native/control", "staged")
 OTHERS = ("rc", "rc/control", "rd", "xrc", *PEERS)
 PEER_COUNTS = (1, 4, 16, 64, 80)
 FOOTPRINT_LINKS = ("rc", "native", "staged", "rd", "xrc", "rxm")
+RANK_COUNTS = (16, 64, 256, 1024)
+ROOMY = "rd/roomy"  # With a pool that has a connection for every peer.
+RANK_LINKS = ("rc", "rd", ROOMY, "xrc", "rxm", "ucx")
 FOOTPRINT_BUFFER = 2 * KIB
-SET_UP_SECONDS = 240
+SET_UP_SECONDS = 400
 # Masks of the CPUs that Soft-RoCE's kernel threads may use.
 SENDERS_CPU, RECEIVERS_CPU, ANY_CPU = 1, 2, 3
 STOCK_SCRIPT = Path(__file__).resolve().parents[1] / "stock_send_bw.sh"
@@ -45,7 +48,7 @@ class Experiment:
 
     @property
     def is_timed(self) -> bool:
-        return self.works[0][0] != "peers"
+        return self.works[0][0] not in ("peers", "crowd")
 
     @property
     def needs_guest(self) -> bool:
@@ -85,6 +88,16 @@ STOCKS = tuple(
     Experiment(name, SRQS, (("rate", 64),), connections=16, kernel_cpus=cpus, stock=True)
     for name, cpus in (("stock", SENDERS_CPU), ("stock-unconfined", ANY_CPU))
 )
+# In SMALL each link's traffic changes its kind twice a round, and RD and XRC their connections.
+STEADY = tuple(
+    Experiment(f"steady-{work}", OTHERS, tuple((work, size) for size in sizes))
+    for work, sizes in (("latency", (8, 64, 4 * KIB)), ("rate", (4 * KIB,)))
+)
+RDS = ("rc", "rc/control", "rd")
+RD_FREE, RD_STOCK = (
+    Experiment(name, RDS, (("rate", 64),), kernel_cpus=ANY_CPU, stock=stock)
+    for name, stock in (("rd-unconfined", False), ("rd-stock-unconfined", True))
+)
 LOSS = Experiment("loss", OTHERS, (("delay", 64), ("rate", 64)), lossy=True)
 FOOTPRINTS = tuple(
     Experiment(
@@ -96,7 +109,21 @@ FOOTPRINTS = tuple(
     )
     for link in FOOTPRINT_LINKS
 )
-EXPERIMENTS = (*SIZES, *CROWDS, BUSY, UNCONFINED, *STOCKS, LOSS, *FOOTPRINTS)
+# UCX 1.13 aborts with more than 300 workers in one process.
+RANKS = tuple(
+    Experiment(
+        f"ranks-{link.replace('/', '-')}",
+        (link,),
+        tuple(("crowd", count) for count in RANK_COUNTS if link != "ucx" or count <= 256),
+        FOOTPRINT_BUFFER,
+        receives=128,
+    )
+    for link in RANK_LINKS
+)
+EXPERIMENTS = (
+    *(*SIZES, *CROWDS, BUSY, UNCONFINED, *STOCKS, *STEADY, RD_FREE, RD_STOCK, LOSS),
+    *(*FOOTPRINTS, *RANKS),
+)
 
 
 def cells_of(*experiments: Experiment) -> list[Cell]:
@@ -115,7 +142,9 @@ class Effort:
     slice_ms: int
 
 
-def command(program: Path, experiment: Experiment, cells: set[Cell], effort: Effort) -> list[str]:
+def command(
+    program: Path, experiment: Experiment, cells: set[Cell], effort: Effort, in_guest: bool
+) -> list[str]:
     chosen = [cell for cell in cells_of(experiment) if cell in cells]
     if experiment.stock:
         # A round is one whole run of the program, and such runs vary more than slices do.
@@ -136,8 +165,15 @@ def command(program: Path, experiment: Experiment, cells: set[Cell], effort: Eff
         return ["env", "TEST_DEVICE=rxa", "TEST_PEER_DEVICE=rxb", *words]
     if not experiment.is_timed:
         # rxm sizes its CQ by the universe, and stalls with more peers than that.
-        universe = f"FI_UNIVERSE_SIZE={max(PEER_COUNTS)}"
-        return ["env", universe, f"FI_OFI_RXM_BUFFER_SIZE={FOOTPRINT_BUFFER}", *words]
+        settings = [f"FI_UNIVERSE_SIZE={experiment.works[-1][1]}"]
+        settings.append(f"FI_OFI_RXM_BUFFER_SIZE={FOOTPRINT_BUFFER}")
+        if experiment in RANKS:
+            # With longer queues that CQ would be too long for Soft-RoCE.
+            settings += [f"FI_OFI_RXM_MSG_{queue}_SIZE=15" for queue in ("RX", "TX")]
+            words += [f"--free-cpus={ANY_CPU}"] if in_guest else []
+        if ROOMY in experiment.links:
+            settings.append(f"VERBSHIM_POOL_SIZE={2 * max(RANK_COUNTS)}")
+        return ["env", *settings, *words]
     return words
 
 
@@ -156,7 +192,7 @@ def script(
         if wanted.isdisjoint(cells_of(experiment)):
             continue
         name = experiment.name
-        words = shlex.join(command(program, experiment, wanted, effort))
+        words = shlex.join(command(program, experiment, wanted, effort, in_guest))
         run = [f'env {settings} {words} >"$OUT/{name}.csv" 2>"$OUT/{name}.log"']
         if in_guest:
             run.insert(0, f"echo {experiment.kernel_cpus} >/sys/devices/virtual/workqueue/cpumask")

@@ -76,6 +76,10 @@ class Results:
     def footprint(self, cell: Cell, what: str) -> float | None:
         return next(iter(self.slices.get(cell._replace(work=what), [])), None)
 
+    def crowd_rate(self, cell: Cell, pattern: str) -> Figure | None:
+        slices = self.slices.get(cell._replace(work=pattern), [])
+        return self.summarise(slices) if len(slices) >= self.effort.runs else None
+
     def lacks(self, cell: Cell) -> bool:
         if cell.experiment.is_timed:
             return not self.complete(cell)

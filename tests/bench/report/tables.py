@@ -11,7 +11,13 @@ from experiments import (
     MIB,
     PEER_COUNTS,
     PEERS,
+    RANK_COUNTS,
+    RANK_LINKS,
+    RANKS,
+    RD_FREE,
+    RD_STOCK,
     SIZES,
+    STEADY,
     STOCKS,
     UNCONFINED,
     Cell,
@@ -45,7 +51,7 @@ def ratios(
         case = f"{WORK_NAMES[cell.work]}, {size_name(cell.number)}"
         if cell.experiment.connections > 1:
             case += f" × {cell.experiment.connections:,}"
-        if cell.experiment in (BUSY, UNCONFINED, *STOCKS):
+        if cell.experiment in (BUSY, UNCONFINED, *STOCKS, RD_FREE, RD_STOCK):
             case = f"{cell.experiment.name}: {case}"
         unit = " µs" if cell.work in ("latency", "delay") else "/s"
         figures = (str(results.ratio(cell.on(link), baseline) or "") for link in links)
@@ -54,13 +60,41 @@ def ratios(
     return table(["Case", f"`{baseline}`", *names], rows)
 
 
-def footprints(results: Results) -> str:
-    def entry(cell: Cell) -> str:
-        pinned, pairs = (results.footprint(cell, what) for what in ("pinned", "queue_pairs"))
-        return "" if pinned is None or pairs is None else f"{pinned / MIB:.1f} / {pairs:.0f}"
+def weight(results: Results, cell: Cell) -> str:
+    pinned, pairs = (results.footprint(cell, what) for what in ("pinned", "queue_pairs"))
+    return "" if pinned is None or pairs is None else f"{pinned / MIB:.1f} / {pairs:,.0f}"
 
+
+def ranks(results: Results) -> str:
+    def entry(what: str, cell: Cell) -> str:
+        if what == "MiB pinned / queue pairs":
+            return weight(results, cell)
+        if what == "first round trip, µs":
+            first = results.footprint(cell, "first")
+            return "" if first is None else number(first)
+        rate = results.crowd_rate(cell, what)
+        return number(rate.value) if rate else ""
+
+    cases = ["all-to-all", "all-to-all-free", "incast", "incast-free"]
     rows = [
-        [str(count), *(entry(Cell(each, "peers", count, each.links[0])) for each in FOOTPRINTS)]
+        [
+            what,
+            f"{count:,}",
+            *(entry(what, Cell(each, "crowd", count, *each.links)) for each in RANKS),
+        ]
+        for what in (*cases, "first round trip, µs", "MiB pinned / queue pairs")
+        for count in RANK_COUNTS
+    ]
+    header = ["Case", "Peers", *(f"`{link}`" for link in RANK_LINKS)]
+    return table(header, (row for row in rows if any(row[2:])))
+
+
+def footprints(results: Results) -> str:
+    rows = [
+        [
+            str(count),
+            *(weight(results, Cell(each, "peers", count, each.links[0])) for each in FOOTPRINTS),
+        ]
         for count in PEER_COUNTS
     ]
     header = ["Peers", *(f"`{each.links[0]}`" for each in FOOTPRINTS)]
@@ -93,8 +127,13 @@ def sections(results: Results, targets: Iterable[Target]) -> dict[str, str]:
             ([f"`{row}`", f"{count:.0f}"] for row, count in results.instructions.items()),
         ),
         "srq": ratios(results, SIZES + CROWDS, "native", ["native/control", "staged", "lent"]),
-        "busy": ratios(results, [BUSY, UNCONFINED, *STOCKS], "native", ["native/control", "staged"]),
+        "busy": ratios(
+            results, [BUSY, UNCONFINED, *STOCKS], "native", ["native/control", "staged"]
+        ),
         "transports": ratios(results, SIZES, "rc", [*others, "ud", *PEERS]),
+        "steady": ratios(results, STEADY, "rc", [*others, *PEERS]),
+        "free": ratios(results, [RD_FREE, RD_STOCK], "rc", ["rc/control", "rd"]),
+        "ranks": ranks(results),
         "loss": ratios(results, [LOSS], "rc", [*others, *PEERS]),
         "footprint": footprints(results),
     }

@@ -7,16 +7,23 @@ from experiments import (
     CROWDS,
     KIB,
     LARGE,
+    MEDIUM,
     MIB,
     PEERS,
+    RANK_LINKS,
+    RANKS,
+    RD_FREE,
+    RD_STOCK,
+    ROOMY,
     SIZES,
     SMALL,
+    STEADY,
     STOCKS,
     UNCONFINED,
     Cell,
     cells_of,
 )
-from results import Results, number
+from results import Figure, Results, number
 
 NOT_MEASURED = ("", "", "not measured")
 
@@ -128,6 +135,53 @@ class Ratio(Target):
         return figure, str(control or ""), words
 
 
+def rank(link: str, peers: int) -> Cell:
+    return Cell(RANKS[RANK_LINKS.index(link)], "crowd", peers, link)
+
+
+@dataclass(frozen=True)
+class Pinned(Target):
+    """The most that an RD process has pinned after traffic, less the program's own buffers."""
+
+    limit: float
+
+    def needs(self) -> list[Cell]:
+        return [rank("rd", peers) for peers in (64, 1024)]
+
+    def goal(self) -> str:
+        return f"≤ {self.limit:g} MiB"
+
+    def judge(self, results: Results) -> tuple[str, str, str]:
+        cells = self.needs()
+        own = cells[0].experiment.capacity * cells[0].experiment.receives
+        found = [(pinned - own) / MIB for c in cells if (pinned := results.footprint(c, "pinned"))]
+        if len(found) < len(cells):
+            return NOT_MEASURED
+        return ", ".join(f"{each:.1f}" for each in found), "", verdict(max(found) <= self.limit)
+
+
+@dataclass(frozen=True)
+class PastThePool(Target):
+    """All-to-all with 256 peers, against the faster of a full pool and one with room for all."""
+
+    pattern: str
+    limit: float
+
+    def needs(self) -> list[Cell]:
+        return [rank(*case) for case in (("rd", 256), ("rd", 64), (ROOMY, 256))]
+
+    def goal(self) -> str:
+        return f"≥ {self.limit:.2f}"
+
+    def judge(self, results: Results) -> tuple[str, str, str]:
+        rates = [rate for cell in self.needs() if (rate := results.crowd_rate(cell, self.pattern))]
+        if len(rates) < len(self.needs()):
+            return NOT_MEASURED
+        inside = max(rate.value for rate in rates[1:])
+        ratio = Figure(*(each / inside for each in rates[0]))
+        return str(ratio), "", verdict(ratio.value >= self.limit)
+
+
 class Locks(Target):
     def goal(self) -> str:
         return "no shared lock"
@@ -155,10 +209,11 @@ HOT = [Cell(crowd, "hot", 64, "staged") for crowd in CROWDS if crowd.connections
 HOT_AND_BUSY = [Cell(BUSY, "hot", 64, "staged")]
 HOT_AND_FREE = [Cell(UNCONFINED, "hot", 64, "staged")]
 STOCK, STOCK_FREE = ([Cell(each, "rate", 64, "staged")] for each in STOCKS)
-RD_LATENCY = pick("latency", "rd", cells_of(SMALL))
+RD_LATENCY = pick("latency", "rd", cells_of(*STEADY, MEDIUM))
 RD_RATE = [Cell(SMALL, "rate", 64, "rd")]
-RD_BANDWIDTH = [Cell(LARGE, "rate", MIB, "rd")]
-XRC = cells_of(*SIZES)
+RD_RATE_FREE, RD_RATE_STOCK = ([Cell(each, "rate", 64, "rd")] for each in (RD_FREE, RD_STOCK))
+RD_BANDWIDTH = pick("rate", "rd", cells_of(*STEADY, MEDIUM, LARGE))
+XRC = cells_of(*STEADY, MEDIUM, LARGE) + [Cell(SMALL, "rate", size, "xrc") for size in (8, 64)]
 
 TARGETS = (
     Count("untouched", "Nothing emulated: instructions added", "untouched.", 0),
@@ -177,12 +232,19 @@ TARGETS = (
     Count("qp-ex-single", "The same, alone in its batch", "qp_ex.single", 25),
     Count("cq-ex", "`ibv_cq_ex`: instructions per completion, 16 to a batch", "cq_ex.batch16", 25),
     Count("cq-ex-single", "The same, alone in its batch", "cq_ex.single", 25),
-    Count("rd-instructions", "RD: instructions per message, both ends", "rd.single", 400),
-    Ratio("rd-latency", "RD ÷ RC: latency, up to 4 KiB", RD_LATENCY, ("rc",), 1.10),
+    Count("rd-instructions", "RD: instructions per message in a ping-pong", "rd.pingpong", 500),
+    Count("rd-single", "The same, one way and one at a time", "rd.single", 400),
+    Ratio("rd-latency", "RD ÷ RC: latency, up to 64 KiB", RD_LATENCY, ("rc",), 1.10),
+    Ratio("rd-latency-peers", "RD ÷ the fastest peer: latency", RD_LATENCY, PEERS, 1),
     Ratio("rd-rate", "RD ÷ RC: rate at 64 B", RD_RATE, ("rc",), 3),
+    Ratio("rd-rate-free", "The same, threads unconfined", RD_RATE_FREE, ("rc",), 3),
+    Ratio("rd-stock-free", "The same, by `ib_send_bw -c UD`", RD_RATE_STOCK, ("rc",), 3),
     Ratio("rd-peers", "RD ÷ the fastest peer: rate at 64 B", RD_RATE, ("ud", *PEERS), 1),
-    Ratio("rd-bandwidth", "RD ÷ RC: rate at 1 MiB", RD_BANDWIDTH, ("rc",), 0.95),
-    Ratio("xrc-rate", "XRC ÷ RC: rate", pick("rate", "xrc", XRC), ("rc",), 0.90),
+    Ratio("rd-bandwidth", "RD ÷ RC: rate, 4 KiB to 1 MiB", RD_BANDWIDTH, ("rc",), 0.95),
+    Pinned("rd-pinned", "RD: pinned by the plugin, with 64 and 1,024 peers", 4),
+    PastThePool("rd-past-pool", "RD: all-to-all, 4 × `pool_size` ÷ inside", "all-to-all", 0.5),
+    PastThePool("rd-past-pool-free", "The same, threads unconfined", "all-to-all-free", 0.5),
+    Ratio("xrc-rate", "XRC ÷ RC: rate", pick("rate", "xrc", XRC), ("rc",), 0.95),
     Ratio("xrc-latency", "XRC ÷ RC: latency", pick("latency", "xrc", XRC), ("rc",), 1.10),
     Locks("locks", "Threads on separate SRQs and CQs"),
 )
