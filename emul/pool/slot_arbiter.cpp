@@ -122,18 +122,17 @@ void SlotArbiter::evict(uint32_t wanted, const Connection* oldest_request, Time 
   const Clock::duration turn = std::max(kMinTurn, kHandshakesInATurn * connector_.handshake_time());
   std::vector<Connection*> candidates;
   Connection* youngest_attempt = nullptr;
-  bool any_will_leave = false;
   uint32_t slots = 0;
   uint32_t busy = 0;
   for (Connection& connection : cache_.all()) {
     if (!connection.has_slot) continue;
-    ++slots;
     if (const TxFlow* flow = connection.initiator) {
       if (youngest_attempt == nullptr || flow->since > youngest_attempt->initiator->since)
         youngest_attempt = &connection;
       continue;
     }
-    any_will_leave = true;
+    // Attempts do not count, or they could wait for each other while no connection ever leaves.
+    ++slots;
     if (connection.is_closing() || connection.is_broken()) {
       wanted -= std::min(wanted, 1U);
     } else if (connection.is_open() && !is_silent(connection)) {
@@ -157,7 +156,7 @@ void SlotArbiter::evict(uint32_t wanted, const Connection* oldest_request, Time 
     engine_.counters().evictions.add();
     transport_.scheduler.close(*connection);
   }
-  if (!any_will_leave && oldest_request != nullptr && youngest_attempt != nullptr &&
+  if (slots == 0 && oldest_request != nullptr && youngest_attempt != nullptr &&
       youngest_attempt->initiator->since > oldest_request->since) {
     transport_.tx_flows.abandon_attempt(*youngest_attempt);
   }

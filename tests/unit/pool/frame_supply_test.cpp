@@ -48,16 +48,16 @@ TEST_F(PoolMemory, ConnectionsOnTheDevicesSrqEachAddOneFrame) {
   EXPECT_EQ(pinned_for(72 + 32) - pinned_for(72), 32 * kFrame);
 }
 
-TEST_F(PoolMemory, ConnectionStartsShallowAndIsDeepenedByABurst) {
+TEST_F(PoolMemory, ConnectionStartsShallowAndIsDeepenedByAFullFrame) {
   MockPeer peer;
   EXPECT_EQ(peer.connect(peer.hello()).depth, wire::kMinDepth);
-  for (uint64_t id = 0; id < 3; ++id) peer.post_receive(id);
-  // After a poll the background thread leaves the next frames to the program, which finds both.
-  ASSERT_TRUE(peer.has_no_completion());
-  peer.send_frame(encoded(peer.open(), MockPeer::Message{}));
-  peer.clock.settle();
-  for (int frame = 0; frame < 2; ++frame) peer.send_frame(encoded(MockPeer::Message{}));
-  while (peer.next<wire::FrameHeader>().posted < 3 + wire::kMaxDepth) {
+  peer.post_receive(0);
+  constexpr uint16_t kPadding = 8000;
+  Bytes full =
+      encoded(peer.open(), MockPeer::Message{}, wire::Extension{wire::Kind{255}, 0, kPadding});
+  full.resize(full.size() + kPadding);
+  peer.send_frame(full);
+  while (peer.next<wire::FrameHeader>().posted < 1 + wire::kMaxDepth) {
   }
 }
 
