@@ -5,8 +5,6 @@ namespace {
 
 // No connection has this key, so these steps run one at a time.
 constexpr ConnectionManager::Key kSetupKey = 1;
-// A record must outlast the flows that the peer keeps on datagrams.
-constexpr int kIdleTimesBeforeExpiry = 2;
 
 }  // namespace
 
@@ -38,7 +36,7 @@ void DatagramSetup::run(bool is_crowded, Time now) {
 
   if (transport_.datagram_peers.empty()) return;
   if (now >= next_expiry_) {
-    next_expiry_ = now + kIdleTimesBeforeExpiry * ctx_.options.pool_idle;
+    next_expiry_ = now + ctx_.options.pool_idle;
     cache_.manager.post(kSetupKey, [this] {
       try {
         auto unused = transport_.datagram_peers.expire();

@@ -253,9 +253,10 @@ Clock::duration Engine::take_over() {
   std::unique_lock guard(polling_.lock, std::try_to_lock);
   if (!guard) {
     guard.lock();
-    // A program that is inside a verb is about to poll, and events would only get in its way.
-    polling_.polled = true;
+    // A program that is busy posting is about to poll, and events would only get in its way.
+    if (counters_.messages_sent.own() != sent_at_last_tick_) polling_.polled = true;
   }
+  sent_at_last_tick_ = counters_.messages_sent.own();
   const uint64_t received_before = counters_.messages_received.get();
   const bool fired = take_events();
   progress();

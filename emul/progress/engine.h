@@ -122,6 +122,7 @@ class Engine : public Watcher, NonCopyable {
   Clock::duration tick_;  // The background thread's timer, while no event will wake it.
   uint64_t received_at_last_tick_ = 0;
   uint64_t served_at_last_tick_ = 0;
+  uint64_t sent_at_last_tick_ = 0;
   int grace_ = 0;    // For so many more ticks, the program counts as taking its own messages.
   Time skip_until_;  // Only the background thread uses it.
   bool serves_solicited_ = false;  // The internal CQs are armed for solicited messages only.

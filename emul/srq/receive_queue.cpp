@@ -117,6 +117,8 @@ ibv_srq_attr ReceiveQueue::query() {
 
 void ReceiveQueue::flush(CompletionQueue* cq, uint32_t qp_num) {
   const Guard guard(polling().lock);
+  // Another thread is taking the entries back from the device, and flushes them afterwards.
+  if (entries().is_reserved()) return;
   for (; !entries().empty(); entries().pop_front()) {
     if (cq != nullptr) {
       cq->push(failed_completion(entries().front().wr_id, IBV_WC_WR_FLUSH_ERR, qp_num),

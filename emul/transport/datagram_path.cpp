@@ -103,7 +103,7 @@ void DatagramPath::on_datagram(std::span<const std::byte> bytes, uint32_t source
   wire::Datagram head{};
   DatagramPeer* peer = reader.read(head) ? peers_.find(head.pair) : nullptr;
   if (peer == nullptr || !peer->ah) return;
-  peer->used = true;
+  peer->age = 0;
   peer->qp_num = source_qp;
   if (head.kind == wire::Kind::ack) on_ack(*peer, head);
   if (head.kind == wire::Kind::message) on_data(*peer, head, reader);

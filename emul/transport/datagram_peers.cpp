@@ -4,6 +4,9 @@ namespace verbshim {
 namespace {
 
 constexpr size_t kMaxDatagramPeers = 1 << 16;
+// A sender stops using a record well before the other end can have forgotten its own.
+constexpr uint8_t kMaxAgeToSend = 1;
+constexpr uint8_t kMaxAge = 4;
 
 }  // namespace
 
@@ -28,7 +31,7 @@ DatagramPeer* DatagramPeers::record_of(uint64_t pool, const Route& route) {
   peer.pair = pair;
   peer.pool = pool;
   peer.route = route;
-  peer.used = true;
+  peer.age = 0;
   return &peer;
 }
 
@@ -38,7 +41,8 @@ bool DatagramPeers::adopt(TxFlow& flow) {
     return false;
   }
   DatagramPeer* peer = find(pair_of(flow.peer.pool, flow.path().route));
-  if (peer == nullptr || !peer->ah || peer->qp_num == 0 || !fits(*peer, flow.unsent.front())) {
+  if (peer == nullptr || !peer->ah || peer->qp_num == 0 || peer->age > kMaxAgeToSend ||
+      !fits(*peer, flow.unsent.front())) {
     return false;
   }
   flows[flow.peer.flow_id] = &flow;
@@ -66,7 +70,8 @@ std::vector<std::shared_ptr<ibv_ah>> DatagramPeers::expire() {
   std::vector<std::shared_ptr<ibv_ah>> handles;
   for (auto each = peers_.begin(); each != peers_.end();) {
     DatagramPeer& peer = each->second;
-    if (std::exchange(peer.used, false) || peer.flows != 0) {
+    peer.age = std::min<uint8_t>(peer.age + 1, kMaxAge + 1);
+    if (peer.age <= kMaxAge || peer.flows != 0) {
       ++each;
       continue;
     }

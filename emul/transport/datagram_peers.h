@@ -15,7 +15,7 @@ struct DatagramPeer {
   uint32_t qp_num = 0;         // Zero until the other end is.
   uint32_t max_bytes = 0;      // Of a datagram.
   uint32_t flows = 0;
-  bool used = true;  // Since the last expiry.
+  uint8_t age = 0;  // Calls of expire() since it was last used.
 };
 
 // Owns the records of the pools that take datagrams, and the table of the flows that send them.
@@ -42,7 +42,7 @@ class DatagramPeers {
   bool adopt(TxFlow& flow);
   // Leaves a flow idle that was in that state.
   void release(TxFlow& flow);
-  // Forgets the pools that have been idle since the last call, and returns their address handles.
+  // Forgets the pools that have been idle for a few calls, and returns their address handles.
   std::vector<std::shared_ptr<ibv_ah>> expire();
   // No flow may be left.
   std::unordered_map<uint64_t, DatagramPeer> take_all() { return std::exchange(peers_, {}); }

@@ -1,6 +1,7 @@
 // Raw connections: when a flow gets one, and that nothing shows it.
 
 #include <random>
+#include <thread>
 
 #include "tests/unit/pool/mock_peer.h"
 #include "tests/unit/swarm.h"
@@ -167,6 +168,22 @@ TEST_F(PoolRaw, ErrorStateKeepsWhatHasLandedAndFlushesTheRestInOrder) {
     const ibv_wc wc = next_completion(pair.to.node.cq.get());
     EXPECT_EQ(wc.status, IBV_WC_WR_FLUSH_ERR);
     EXPECT_EQ(wc.wr_id, id);
+  }
+}
+
+TEST_F(PoolRaw, PostDuringAnErrorFlushesNothingThatTheDeviceStillHas) {
+  sim::Personality slow = sim::irdma;
+  slow.flush_delay = 1s;
+  sim::reset(2, slow);
+  Pair pair;
+  pair.go_raw();
+  std::thread failing([&] { set_state(pair.to.qp.get(), IBV_QPS_ERR); });
+  sleep_ms(20);
+  pair.post();
+  EXPECT_FALSE(try_completion(pair.to.node.cq.get()));
+  failing.join();
+  for (uint64_t id = pair.received; id < pair.posted; ++id) {
+    EXPECT_EQ(next_completion(pair.to.node.cq.get()).wr_id, id);
   }
 }
 
