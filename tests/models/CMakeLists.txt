@@ -62,7 +62,8 @@ endfunction()
 
 # model_tests(ADAPTER LIBRARY_PATH PART...), where PART_tests is a test program.
 function(model_tests adapter library_path)
-  set(left_out ${need_soft_devices} ${not_modelled} ${lacks_${adapter}})
+  # No model has memory windows.
+  set(left_out ${need_soft_devices} ${not_modelled} XrcWindows.* ${lacks_${adapter}})
   list(JOIN left_out : left_out)
   foreach(part ${ARGN})
     model_test(${adapter} ${part} "${library_path}"

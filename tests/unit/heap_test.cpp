@@ -98,6 +98,7 @@ int64_t kept_by_a_hub(uint32_t peers) {
   // One RC queue pair on each host wakes its CQ.
   for (Deadline deadline; sim::usage().rc_qps > peers + 1;) deadline.pause("idle pools to empty");
   swarm.drop_address_handles();
+  for (Deadline deadline; sim::usage(0).ahs != 0;) deadline.pause("datagram records to expire");
   const int64_t before = live_bytes;
   swarm.destroy(0);
   return before - live_bytes;
