@@ -192,7 +192,11 @@ TEST_F(PoolRaw, QueueOfShortMessagesGoesBackToSharingFrames) {
   pair.go_raw();
   const auto sends_for_a_burst = [&] {
     const uint64_t before = sim::totals().rc_messages;
-    for (uint64_t i = 0; i < kReceives; ++i) pair.send(pair.from, pair.ah);
+    for (uint64_t i = 0; i < kReceives; ++i) {
+      post_send(
+          pair.from.qp.get(),
+          {.sge = pair.from.node.slot(0, 100), .ah = pair.ah.get(), .qpn = pair.to.qp->qp_num});
+    }
     for (uint64_t i = 0; i < kReceives; ++i) {
       next_success(pair.to.node.cq.get());
       pair.post();
