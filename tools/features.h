@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "tools/commands.h"
+#include "tools/check/check.h"
 #include "tools/loopback.h"
 
 namespace verbshim::tools {

@@ -1,3 +1,5 @@
+#include "tools/run/run.h"
+
 #include <unistd.h>
 
 #include <cerrno>
@@ -6,6 +8,7 @@
 #include <stdexcept>
 
 #include "tools/installation.h"
+#include "tools/output/text.h"
 
 namespace verbshim::tools {
 namespace {

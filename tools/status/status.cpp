@@ -1,3 +1,5 @@
+#include "tools/status/status.h"
+
 #include <unistd.h>
 
 #include <cstdlib>

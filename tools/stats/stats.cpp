@@ -1,10 +1,10 @@
+#include "tools/stats/stats.h"
+
 #include <unistd.h>
 
 #include <chrono>
 #include <cstdio>
 #include <thread>
-
-#include "tools/reports.h"
 
 namespace verbshim::tools {
 namespace {

@@ -1,3 +1,5 @@
+#include "tools/check/check.h"
+
 #include <sys/resource.h>
 #include <sys/utsname.h>
 
