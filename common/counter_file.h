@@ -27,12 +27,13 @@ inline constexpr auto kCounterFields = std::to_array<CounterField>({
     {"connects", "connects", &Counters::connects, true},
     {"evictions", "evictions", &Counters::evictions, true},
     {"resends", "resends", &Counters::resends, true},
+    {"path_moves", "moves", &Counters::path_moves, true},
 });
 
-// All zeros is a valid empty state, so only the pages in use take memory.
-struct CounterFile {
+// The start of the file, which in version 1 was all of it. There the later counters were padding.
+struct CounterTable {
   static constexpr uint64_t kMagic = 0x6d69687362726576;  // "verbshim"
-  static constexpr uint32_t kVersion = 1;                 // Raise it with any change of layout.
+  static constexpr uint32_t kVersion = 2;                 // Raise it with any change of layout.
   static constexpr size_t kDevices = 64;
   static constexpr size_t kEngines = 4096;
 
@@ -52,6 +53,27 @@ struct CounterFile {
   std::array<std::atomic<uint8_t>, kEngines> owners;
   std::array<Device, kDevices> devices;
   std::array<Counters, kEngines> engines;
+};
+
+struct PathTable {
+  static constexpr size_t kPaths = 1024;
+
+  struct Entry {
+    uint64_t owner;         // Tells one engine's entries from another's.
+    uint64_t owner_device;  // An index of CounterTable::devices.
+    std::array<uint8_t, 16> peer;
+    std::array<uint8_t, 16> remote;
+    std::array<char, 64> device;
+  };
+
+  std::atomic<uint32_t> count;
+  std::atomic<uint32_t> unlisted;  // Paths that found no room here.
+  std::array<Entry, kPaths> entries;
+};
+
+// All zeros is a valid empty state, so only the pages in use take memory.
+struct CounterFile : CounterTable {
+  PathTable paths;
 };
 
 }  // namespace verbshim

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <span>
+#include <string>
 
 namespace verbshim {
 
@@ -31,11 +34,23 @@ struct alignas(64) Counters {
   Counter connects;
   Counter evictions;
   Counter resends;
+  Counter path_moves;  // Moves of a flow to another path.
+};
+
+// The path by which a pool now reaches one peer. IPv4 addresses are in their mapped form.
+struct PeerPath {
+  std::array<uint8_t, 16> peer;    // The GID by which the program knows the peer.
+  std::array<uint8_t, 16> remote;  // The peer's GID on this path.
+  std::string device;              // The local device on this path.
 };
 
 // Zeroed counters for one engine on `device`, where `verbshim stats` finds them. Both calls are
 // thread-safe, and never made on the data path.
 Counters& acquire_counters(const char* device);
 void release_counters(Counters& counters) noexcept;
+
+// Replaces all the paths that `verbshim stats` shows for `owner`, until it is released.
+// Thread-safe, takes only leaf locks, and is never called on the steady data path.
+void publish_paths(const Counters& owner, std::span<const PeerPath> paths) noexcept;
 
 }  // namespace verbshim

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 namespace verbshim {
@@ -27,6 +28,8 @@ struct Subnet {
 
 // The settings as they apply to one program on one device. The initialisers are the defaults.
 struct Options {
+  static constexpr size_t kMaxStandbys = 3;
+
   Emulation srq = Emulation::automatic;
   Emulation xrc = Emulation::automatic;
   RdMode rd = RdMode::off;
@@ -46,6 +49,8 @@ struct Options {
   uint32_t pool_size = 64;
   PortRange pool_ports = {.first = 20480, .last = 28671};
   std::vector<Subnet> pool_allow;  // Empty admits every address.
+  // Distinct device names, in the order and the letter case in which they were given.
+  std::vector<std::string> pool_standby;
   std::chrono::milliseconds pool_idle{30'000};
   std::chrono::milliseconds rd_timeout{30'000};
   std::chrono::milliseconds rd_linger{5'000};

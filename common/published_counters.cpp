@@ -43,6 +43,7 @@ class Publisher {
     if (!std::exchange(tried_, true)) open_file();
     CounterFile* file = file_;
     Lease lease{.device = file != nullptr ? device_index(*file, device) : CounterFile::kDevices};
+    lease.number = ++last_lease_;
     const size_t index = lease.is_listable() ? free_index(*file) : CounterFile::kEngines;
     if (index == CounterFile::kEngines) lease.unlisted = std::make_unique<Counters>();
     Counters& counters = lease.unlisted ? *lease.unlisted : file->engines[index];
@@ -59,8 +60,18 @@ class Publisher {
     const Guard guard(lock_);
     const auto lease = leases_.find(&counters);
     if (lease == leases_.end()) return;  // Inherited from the parent process.
-    if (file_ != nullptr) retire(*file_, counters, lease->second);
+    if (file_ != nullptr) {
+      replace_paths(*file_, lease->second, {});
+      retire(*file_, counters, lease->second);
+    }
     leases_.erase(lease);
+  }
+
+  void publish(const Counters& owner, std::span<const PeerPath> paths) noexcept {
+    const Guard guard(lock_);
+    const auto lease = leases_.find(&owner);
+    if (lease == leases_.end() || file_ == nullptr) return;
+    replace_paths(*file_, lease->second, paths);
   }
 
  private:
@@ -82,6 +93,9 @@ class Publisher {
   struct Lease {
     size_t device;
     std::unique_ptr<Counters> unlisted = nullptr;  // Set if the file has no place for them.
+    uint64_t number = 0;
+    size_t listed_paths = 0;
+    size_t unlisted_paths = 0;
 
     [[nodiscard]] bool is_listable() const { return device < CounterFile::kDevices; }
   };
@@ -122,6 +136,27 @@ class Publisher {
     return std::find(file.owners.begin(), file.owners.end(), 0) - file.owners.begin();
   }
 
+  static void replace_paths(CounterFile& file, Lease& lease,
+                            std::span<const PeerPath> paths) noexcept {
+    if (paths.empty() && lease.listed_paths + lease.unlisted_paths == 0) return;
+    PathTable& table = file.paths;
+    ++file.generation;
+    auto* end = std::remove_if(table.entries.begin(), table.entries.begin() + table.count,
+                               [&](const auto& entry) { return entry.owner == lease.number; });
+    const size_t room = lease.is_listable() ? static_cast<size_t>(table.entries.end() - end) : 0;
+    lease.listed_paths = std::min(paths.size(), room);
+    for (const PeerPath& path : paths.first(lease.listed_paths)) {
+      *end = {lease.number, lease.device, path.peer, path.remote, {}};
+      path.device.copy(end->device.data(), end->device.size());
+      ++end;
+    }
+    table.count = static_cast<uint32_t>(end - table.entries.begin());
+    table.unlisted -= static_cast<uint32_t>(lease.unlisted_paths);
+    lease.unlisted_paths = paths.size() - lease.listed_paths;
+    table.unlisted += static_cast<uint32_t>(lease.unlisted_paths);
+    ++file.generation;
+  }
+
   static void retire(CounterFile& file, Counters& counters, const Lease& lease) noexcept {
     ++file.generation;
     for (const auto& field : kCounterFields) {
@@ -142,6 +177,7 @@ class Publisher {
   static inline std::atomic<const Publisher*> with_file_ = nullptr;
   Lock lock_;  // Guards all below, and all of the file but live engines' counters.
   bool tried_ = false;
+  uint64_t last_lease_ = 0;
   CounterFile* file_ = nullptr;
   int descriptor_ = -1;
   struct stat identity_ {};
@@ -157,6 +193,10 @@ Counters& acquire_counters(const char* device) {
 
 void release_counters(Counters& counters) noexcept {
   process_instance<Publisher>().release(counters);
+}
+
+void publish_paths(const Counters& owner, std::span<const PeerPath> paths) noexcept {
+  attempt([&] { process_instance<Publisher>().publish(owner, paths); });
 }
 
 }  // namespace verbshim

@@ -71,6 +71,11 @@ constexpr Codec kCompound{.parse =
                           .format = [](const Values& values) { return formatter(values.*field); },
                           .choices = [] { return std::string(description); }};
 
+constexpr Codec keeping_case(Codec codec) {
+  codec.keeps_case = true;
+  return codec;
+}
+
 constexpr std::array<std::string_view, 3> kEmulations{"auto", "always", "off"};
 constexpr std::array<std::string_view, 3> kRdModes{"off", "prefer", "require"};
 constexpr std::array<std::string_view, 2> kOrders{"ordered", "per_peer"};
@@ -78,6 +83,7 @@ constexpr std::array<std::string_view, 2> kDepths{"adaptive", "full"};
 constexpr std::array<std::string_view, 4> kLevels{"error", "warn", "info", "debug"};
 constexpr std::string_view kPorts = "FIRST-LAST, two ports from 1 to 65535";
 constexpr std::string_view kSubnets = "any, none, or subnets such as 192.0.2.0/24, 2001:db8::/32";
+constexpr std::string_view kDevices = "none, or up to 3 device names such as mlx5_1, mlx5_2";
 
 constexpr uint64_t kGibibyte = uint64_t{1} << 30;
 constexpr uint64_t kMinute = 60'000;
@@ -142,6 +148,10 @@ constexpr auto kCatalog = std::to_array<Setting>({
      kCompound<&Values::pool_ports, parse_ports, format_ports, kPorts>},
     {"pool_allow", "The addresses that may connect to the pool.",
      kCompound<&Values::pool_allow, parse_subnets, format_subnets, kSubnets>, "none"},
+    {"pool_standby",
+     "Other local devices, in order of preference, to which reliable datagrams and XRC move when "
+     "the path through the program's own device fails. That device is skipped if it is listed.",
+     keeping_case(kCompound<&Values::pool_standby, parse_devices, format_devices, kDevices>)},
     {"pool_idle", "A pool connection that carries nothing for this long is released.",
      kNumber<&Values::pool_idle, kMilliseconds, 1, 1440 * kMinute>},
     {"rd_timeout", "How long a peer may stay out of reach before messages to it complete in error.",
@@ -178,7 +188,8 @@ bool assign(const Setting& setting, std::string_view text, Values& values) {
   if (text.size() >= 2 && text.front() == text.back() && (text[0] == '"' || text[0] == '\'')) {
     text = trim(text.substr(1, text.size() - 2));
   }
-  return setting.codec.parse(lower_case(text), values);
+  return setting.codec.parse(setting.codec.keeps_case ? std::string(text) : lower_case(text),
+                             values);
 }
 
 }  // namespace verbshim::settings

@@ -15,10 +15,11 @@ struct Values : Options {
 
 // How one setting's value is read and written.
 struct Codec {
-  // Takes lower-case text. Returns false, and changes nothing, if it is not a valid value.
+  // Returns false, and changes nothing, if the text is not a valid value.
   bool (*parse)(std::string_view text, Values& values);
   std::string (*format)(const Values& values);
   std::string (*choices)();
+  bool keeps_case = false;  // Otherwise `parse` gets lower-case text.
 };
 
 struct Setting {

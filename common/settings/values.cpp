@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 
 #include <boost/algorithm/string/case_conv.hpp>
+#include <boost/algorithm/string/join.hpp>
 #include <charconv>
 
 namespace verbshim::settings {
@@ -158,6 +159,25 @@ std::string format_subnets(const std::vector<Subnet>& subnets) {
     text += format_subnet(subnet);
   }
   return text.empty() ? "any" : text;
+}
+
+std::optional<std::vector<std::string>> parse_devices(std::string_view text) {
+  constexpr size_t kMaxName = 63;  // The kernel's IB_DEVICE_NAME_MAX, less the terminator.
+  std::vector<std::string> devices;
+  if (lower_case(text) == "none") return devices;
+  for (const std::string_view name : split(text, ", \t\"'")) {
+    const bool is_name = name.size() <= kMaxName && lower_case(name) != "none" &&
+                         name.find_first_of("/;=") == std::string_view::npos;
+    if (!is_name) return std::nullopt;
+    if (std::ranges::find(devices, name) == devices.end()) devices.emplace_back(name);
+    if (devices.size() > Options::kMaxStandbys) return std::nullopt;
+  }
+  if (devices.empty()) return std::nullopt;
+  return devices;
+}
+
+std::string format_devices(const std::vector<std::string>& devices) {
+  return devices.empty() ? "none" : boost::join(devices, ", ");
 }
 
 }  // namespace verbshim::settings

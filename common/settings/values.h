@@ -40,4 +40,8 @@ std::string format_ports(PortRange ports);
 std::optional<std::vector<Subnet>> parse_subnets(std::string_view text);
 std::string format_subnets(const std::vector<Subnet>& subnets);
 
+// Takes text in any case, and keeps the case of the names.
+std::optional<std::vector<std::string>> parse_devices(std::string_view text);
+std::string format_devices(const std::vector<std::string>& devices);
+
 }  // namespace verbshim::settings

@@ -14,7 +14,7 @@
 namespace verbshim::tools {
 namespace {
 
-static_assert(sizeof(CounterFile) == 540736 && CounterFile::kVersion == 1,
+static_assert(sizeof(CounterTable) == 540736 && CounterFile::kVersion == 2,
               "A new layout needs a new version.");
 
 constexpr uint64_t kAbsent = UINT64_MAX;
@@ -124,8 +124,8 @@ ProcessCounters read_forgery(size_t size, int seals, uint32_t version) {
   const Descriptor file(memfd_create(kCounterFileName, MFD_ALLOW_SEALING));
   const std::string filling(size, '\x41');
   EXPECT_EQ(write(file.get(), filling.data(), size), static_cast<ssize_t>(size));
-  EXPECT_EQ(pwrite(file.get(), &CounterFile::kMagic, 8, offsetof(CounterFile, magic)), 8);
-  EXPECT_EQ(pwrite(file.get(), &version, 4, offsetof(CounterFile, version)), 4);
+  EXPECT_EQ(pwrite(file.get(), &CounterFile::kMagic, 8, offsetof(CounterTable, magic)), 8);
+  EXPECT_EQ(pwrite(file.get(), &version, 4, offsetof(CounterTable, version)), 4);
   EXPECT_EQ(fcntl(file.get(), F_ADD_SEALS, seals), 0);
   return read_counters(getpid());
 }

@@ -67,11 +67,11 @@ TEST_F(Settings, EveryOptionHasItsKey) {
       "srq_full_budget=3K\nsrq_lend=off\nsrq_lend_min=5\npool_size=7\npool_ports=10-20\n"
       "pool_allow=10.0.0.0/8\npool_idle=2min\nrd_timeout=3s\nrd_linger=4ms\nlog=debug\n"
       "cq_ex=off\nqp_ex=always\ncq_resize=off\ninline_data=always\nquery_qp=off\nrd_completions="
-      "per_peer");
+      "per_peer\npool_standby=Rxe1,rxe2");
   // A new field of Options stops this from compiling until it has a setting and a line here.
   const auto& [srq, xrc, rd, cq_ex, qp_ex, cq_resize, inline_data, query_qp, min_buffer, budget,
-               depth, full_budget, lend, lend_min, pool_size, ports, allow, idle, timeout, linger,
-               completions] = static_cast<const Options&>(resolved.values);
+               depth, full_budget, lend, lend_min, pool_size, ports, allow, standby, idle, timeout,
+               linger, completions] = static_cast<const Options&>(resolved.values);
   EXPECT_TRUE(srq == Emulation::always && xrc == Emulation::off && rd == RdMode::prefer);
   EXPECT_TRUE(cq_ex == Emulation::off && qp_ex == Emulation::always && cq_resize == Emulation::off);
   EXPECT_TRUE(inline_data == Emulation::always && query_qp == Emulation::off);
@@ -80,6 +80,7 @@ TEST_F(Settings, EveryOptionHasItsKey) {
   EXPECT_TRUE(pool_size == 7 && ports.first == 10 && ports.last == 20);
   EXPECT_TRUE(idle == 120s && timeout == 3s && linger == 4ms &&
               completions == RdCompletions::per_peer);
+  EXPECT_EQ(standby, (std::vector<std::string>{"Rxe1", "rxe2"}));
   EXPECT_TRUE(resolved.values.log == LogLevel::debug);
   const std::array<uint8_t, 16> mapped{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 10};
   EXPECT_TRUE(allow.size() == 1 && allow[0].address == mapped && allow[0].bits == 104);
@@ -122,6 +123,14 @@ TEST_F(Settings, ValuesAreReadExactlyOrRefused) {
       {"pool_allow", "10.0.0/8", "refused"},
       {"pool_allow", "10.0.0.0/", "refused"},
       {"pool_allow", ",", "refused"},
+      {"pool_standby", "NONE", "none"},
+      {"pool_standby", "rocep1s0F1  b,rocep1s0F1, c, b", "rocep1s0F1, b, c"},
+      {"pool_standby", R"("a", "b")", "a, b"},
+      {"pool_standby", "a, b, c, d", "refused"},
+      {"pool_standby", "a, none", "refused"},
+      {"pool_standby", "a;b", "refused"},
+      {"pool_standby", "/dev/infiniband/uverbs1", "refused"},
+      {"pool_standby", "", "refused"},
   });
   for (const auto& [key, text, expected] : cases) EXPECT_EQ(reread(key, text), expected) << text;
 }
