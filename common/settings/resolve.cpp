@@ -8,13 +8,23 @@
 #include <climits>
 #include <cstdlib>
 
+#include "common/settings/restrictions.h"
+#include "common/settings/values.h"
+
 namespace verbshim::settings {
 namespace {
 
 // True in setuid and setgid programs and those with file capabilities.
 bool distrusts_caller() { return getauxval(AT_SECURE) != 0; }
 
-void report_unknown_variable(const std::string& name, Findings& findings) {
+void report_unknown_variable(const std::string& name, const std::string& value,
+                             Findings& findings) {
+  // Scripts keep plain addresses in variables of their own, so only a subnet is telling here.
+  if (looks_like_a_restriction(value.find('/') != std::string::npos || lower_case(value) == "any"
+                                   ? name + "=" + value
+                                   : name)) {
+    return findings.close_pool(std::nullopt, name, "unknown variable; use VERBSHIM_POOL_ALLOW");
+  }
   std::string choices = kFileVariable;
   for (const Setting& setting : catalog()) choices.append(", ").append(variable_of(setting));
   findings.report(name, "unknown variable, ignored; the known ones are " + choices, LogLevel::warn);
@@ -26,14 +36,18 @@ void read_environment(Findings& findings) {
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
     const size_t equals = text.find('=');
-    if (!text.starts_with(kPrefix) || equals == std::string_view::npos) continue;
+    if (equals == std::string_view::npos ||
+        lower_case(text.substr(0, kPrefix.size())) != "verbshim_") {
+      continue;
+    }
     const std::string name(text.substr(0, equals));
     const std::string value(text.substr(equals + 1));
     if (name == kFileVariable || value.empty()) continue;
-    if (const Setting* setting = find_setting(name.substr(kPrefix.size()))) {
+    const Setting* setting = find_setting(name.substr(kPrefix.size()));
+    if (setting != nullptr && name.starts_with(kPrefix)) {
       findings.add({setting, value, Scope{}, name});
-    } else {
-      report_unknown_variable(name, findings);
+    } else if (name.starts_with(kPrefix) || names_pool_allow(name)) {
+      report_unknown_variable(name, value, findings);
     }
   }
 }
@@ -42,8 +56,10 @@ bool matches(const std::string& pattern, const std::string& name) {
   return pattern.empty() || (!name.empty() && fnmatch(pattern.c_str(), name.c_str(), 0) == 0);
 }
 
-int strength(const Scope& scope) {
-  return (scope.program.empty() ? 0 : 2) + (scope.device.empty() ? 0 : 1);
+int strength(const Assignment& assignment, bool is_from_file) {
+  const Scope& scope = assignment.scope;
+  return (is_from_file ? 0 : 8) + (assignment.outranks_sections ? 4 : 0) +
+         (scope.program.empty() ? 0 : 2) + (scope.device.empty() ? 0 : 1);
 }
 
 // Setting these three to off is how the plugin is switched off as a whole.
@@ -77,9 +93,9 @@ Resolved resolve(const std::string& program, const std::string& device) {
 
   std::vector<int> strongest(catalog().size(), 0);
   for (size_t i = 0; i < findings.assignments.size(); ++i) {
-    const auto& [setting, value, scope, origin] = findings.assignments[i];
+    const auto& [setting, value, scope, origin, outranks_sections] = findings.assignments[i];
     const size_t index = setting - catalog().data();
-    const int claim = i < from_file ? strength(scope) : INT_MAX;
+    const int claim = strength(findings.assignments[i], i < from_file);
     if (claim < strongest[index]) continue;
     if (!matches(scope.program, program) || !matches(scope.device, device)) continue;
     strongest[index] = claim;

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "common/descriptor.h"
+#include "common/settings/restrictions.h"
 #include "common/settings/values.h"
 
 namespace verbshim::settings {
@@ -46,6 +47,7 @@ std::string content_of(std::string_view line) {
 }
 
 std::optional<Scope> parse_heading(std::string_view line) {
+  if (line.front() != '[') return std::nullopt;
   // inih names a section only along with a key in it.
   const auto entry = parse_entry(std::string(line) + "\nkey=");
   if (!entry || line.find(']') != line.size() - 1) return std::nullopt;
@@ -74,6 +76,15 @@ std::string all_keys() {
   return list_of(keys);
 }
 
+// A heading that lacks its brackets still ends the section before it.
+bool is_heading(std::string_view line) {
+  if (line.front() == '[') return true;
+  const auto words = split(line, " \t:=\"(){}<>]");
+  const std::string first = words.empty() ? "" : lower_case(words[0]);
+  return first == "global" || first == "device" || first == "program" ||
+         (line.back() == ']' && line.find_first_of("[=") == std::string_view::npos);
+}
+
 // Returns nothing, after reporting why, for a section that has to be skipped.
 std::optional<Scope> read_heading(std::string_view line, const std::string& origin,
                                   Findings& findings) {
@@ -94,15 +105,20 @@ std::optional<Scope> read_heading(std::string_view line, const std::string& orig
 void read_assignment(std::string_view line, const Scope& scope, const std::string& origin,
                      Findings& findings) {
   const auto entry = parse_entry(std::string(line.substr(0, kMaxLineLength)));
-  if (!entry) {
-    findings.report(origin, quoted(line) + " is not of the form KEY = VALUE; it is ignored");
+  const Setting* setting = entry ? find_setting(entry->key.data()) : nullptr;
+  if (setting == nullptr) {
+    // Without an equals sign, inih may have split the line at a colon of an IPv6 address.
+    const bool has_key = entry && (line.find('=') != std::string_view::npos ||
+                                   split(entry->key.data(), " \t").size() == 1);
+    const std::string reason =
+        has_key ? "there is no setting " + quoted(entry->key.data()) + "; use " + all_keys()
+                : quoted(line) + " is not of the form KEY = VALUE";
+    if (looks_like_a_restriction(line)) return findings.close_pool(scope, origin, reason);
+    findings.report(origin, reason + "; it is ignored");
     return;
   }
-  const Setting* setting = find_setting(entry->key.data());
-  if (setting == nullptr) {
-    findings.report(origin, "there is no setting " + quoted(entry->key.data()) + "; use " +
-                                all_keys() + "; it is ignored");
-    return;
+  if (setting->safe_value.empty() && names_pool_allow(line)) {
+    return findings.close_pool(scope, origin, quoted(line) + " holds more than one setting");
   }
   Assignment assignment{setting, entry->value.data(), scope, origin};
   if (line.size() > kMaxLineLength) {
@@ -111,6 +127,15 @@ void read_assignment(std::string_view line, const Scope& scope, const std::strin
     return;
   }
   findings.add(std::move(assignment));
+}
+
+// For a wrong heading, and for each line under it.
+void skip_line(std::string_view line, const std::string& origin, Findings& findings) {
+  const auto entry = parse_entry(std::string(line.substr(0, kMaxLineLength)));
+  const Setting* setting = entry ? find_setting(entry->key.data()) : nullptr;
+  if (setting != nullptr ? names_pool_allow(line) : looks_like_a_restriction(line)) {
+    findings.close_pool(std::nullopt, origin, quoted(line) + " is in a section that is ignored");
+  }
 }
 
 // Returns why the file cannot be used, or nothing.
@@ -152,7 +177,24 @@ void Findings::refuse(Assignment assignment, const std::string& reason) {
     report(assignment.origin, reason + "; it is ignored");
     return;
   }
-  report(assignment.origin, reason + "; it is taken as " + quoted(assignment.value));
+  const std::string message = reason + "; it is taken as " + quoted(assignment.value);
+  fall_back(std::move(assignment), message);
+}
+
+void Findings::close_pool(const std::optional<Scope>& scope, const std::string& origin,
+                          const std::string& reason) {
+  const Setting* setting = find_setting("pool_allow");
+  fall_back({setting, std::string(setting->safe_value), scope.value_or(Scope{}), origin, !scope},
+            reason + "; to be safe, pool_allow is taken as " + quoted(setting->safe_value));
+}
+
+// The first such message is shown however many came before it, since it explains a closed pool.
+void Findings::fall_back(Assignment assignment, const std::string& message) {
+  if (std::exchange(has_fallen_back_, true)) {
+    report(assignment.origin, message);
+  } else {
+    problems.push_back({LogLevel::error, assignment.origin + ": " + message});
+  }
   assignments.push_back(std::move(assignment));
 }
 
@@ -164,7 +206,8 @@ void Findings::report(const std::string& origin, const std::string& message, Log
 
 void parse_settings(std::string_view text, const std::string& path, Findings& findings) {
   if (text.find('\0') != std::string_view::npos) {
-    findings.report(path, "it holds NUL bytes, as UTF-16 does; save it as UTF-8; it is ignored");
+    findings.close_pool(std::nullopt, path,
+                        "it holds NUL bytes, as UTF-16 does; save it as UTF-8; it is ignored");
     return;
   }
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
@@ -177,19 +220,23 @@ void parse_settings(std::string_view text, const std::string& path, Findings& fi
     text.remove_prefix(text.starts_with("\r\n") ? 2 : std::min<size_t>(text.size(), 1));
     if (line.empty()) continue;
     const std::string origin = path + ":" + std::to_string(number);
-    if (line.front() == '[') {
+    if (is_heading(line)) {
       scope = read_heading(line, origin, findings);
     } else if (scope) {
       read_assignment(line, *scope, origin, findings);
     }
+    if (!scope) skip_line(line, origin, findings);
   }
 }
 
 void read_settings_file(const std::string& path, bool must_exist, Findings& findings) {
-  if (!must_exist && access(path.c_str(), F_OK) != 0 && errno == ENOENT) return;
+  // A link that leads nowhere is a file that cannot be read.
+  struct stat status {};
+  if (!must_exist && lstat(path.c_str(), &status) != 0 && errno == ENOENT) return;
   std::string text;
   if (const auto reason = read_text(path, text)) {
-    findings.report(path, "cannot read these settings: " + *reason + "; they are ignored");
+    findings.close_pool(std::nullopt, path,
+                        "cannot read these settings: " + *reason + "; they are ignored");
   } else {
     parse_settings(text, path, findings);
   }

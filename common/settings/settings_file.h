@@ -30,6 +30,7 @@ struct Assignment {
   std::string value;
   Scope scope;
   std::string origin;
+  bool outranks_sections = false;  // It wins over all else from the same source.
 };
 
 // What the file and the environment hold.
@@ -42,6 +43,15 @@ struct Findings {
   void refuse(Assignment assignment, const std::string& reason);
   void report(const std::string& origin, const std::string& message,
               LogLevel level = LogLevel::error);
+  // Reports a mistake that may hide a restriction, and takes pool_allow as none in `scope`. With no
+  // scope, that holds everywhere.
+  void close_pool(const std::optional<Scope>& scope, const std::string& origin,
+                  const std::string& reason);
+
+ private:
+  void fall_back(Assignment assignment, const std::string& message);
+
+  bool has_fallen_back_ = false;
 };
 
 void parse_settings(std::string_view text, const std::string& path, Findings& findings);

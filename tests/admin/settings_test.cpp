@@ -209,6 +209,99 @@ TEST_F(Settings, AWrongAllowListAdmitsNobody) {
   }
 }
 
+std::string admitted(const Resolved& resolved) {
+  return format_subnets(resolved.values.pool_allow);
+}
+
+bool says_none(const Resolved& resolved) {
+  return std::ranges::any_of(resolved.problems, [](const Problem& problem) {
+    return problem.level == LogLevel::error && problem.message.ends_with("is taken as 'none'");
+  });
+}
+
+TEST_F(Settings, AMistypedRestrictionAdmitsNobody) {
+  std::string many_mistakes;
+  for (int i = 0; i < 30; ++i) many_mistakes += "rd = perhaps\n";
+  for (const std::string& text : std::to_array<std::string>({
+           "pool_allow 192.0.2.0/24",
+           "pool_allow 2001:db8::/32",
+           "pool_allow none",
+           "pool_allow",
+           "pool_allow == 192.0.2.0/24",
+           "pool allow = 192.0.2.0/24",
+           "pool_alow = none",
+           "Pool_Allwo = my-hosts",
+           "allowed_hosts = node1",
+           "pool_deny = node1",
+           "pool_acl = 192.0.2.0/24",
+           "192.0.2.0/24",
+           "pool_allow = any\n  192.0.2.7",
+           "export VERBSHIM_POOL_ALLOW=none",
+           "pool_allow \uff1d 192.0.2.0/24",
+           "rd = prefer pool_allow = 192.0.2.0/24",
+           "rd = prefer; pool_allow = none",
+           "pool_standby = rxe1 pool_allow none",
+           "[globl]\npool_allow = 192.0.2.0/24",
+           "[globl]\npool_alow 192.0.2.0/24",
+           "[global] pool_allow = 192.0.2.0/24",
+           "[device dev0\npool_allow = none\n[program app device dev0]\npool_allow = any",
+           "[device other]\ndevice dev0]\npool_allow = 192.0.2.0/24",
+           "[device other]\n(global)\npool_allow = 192.0.2.0/24",
+           "[device dev0]\npool_alow = 192.0.2.0/24",
+           std::string("p\0o\0", 4),
+           std::string(kMaxFileBytes + 1, '\n'),
+           many_mistakes + "pool_alow = none",
+       })) {
+    const Resolved resolved = read(text);
+    EXPECT_EQ(admitted(resolved), "none") << text.substr(0, 80);
+    EXPECT_TRUE(says_none(resolved)) << text.substr(0, 80);
+  }
+  unlink(path.c_str());
+  EXPECT_EQ(admitted(resolve("app", "dev0")), "none");
+}
+
+TEST_F(Settings, EverySingleSlipInARestrictionAdmitsNoStranger) {
+  const std::string clean = "[global]\npool_allow = 192.0.2.0/24\n";
+  for (size_t at = 0; at < clean.size(); ++at) {
+    std::string swapped = clean;
+    if (at != 0) std::swap(swapped[at - 1], swapped[at]);
+    for (const std::string& text :
+         {swapped, std::string(clean).erase(at, 1), std::string(clean).insert(at, 1, 'x'),
+          std::string(clean).insert(at, 1, ' '), std::string(clean).insert(at, 1, '\n')}) {
+      EXPECT_NE(admitted(read(text)), "any") << text;
+    }
+  }
+}
+
+TEST_F(Settings, OtherMistakesLeaveThePoolAsItWas) {
+  for (const char* text :
+       {"pool_sise = 8", "pool_stanby = none", "pool_standby = 192.0.2.1/24", "pool_alow = any",
+        "pool_allow ANY", "[globl]\nrd = prefer\npool_allow = any", "# pool_allow 192.0.2.0/24",
+        "[device other]\npool_alow = none", "[program allow]\nrd = prefer", "timeout = 1.5",
+        "srq_depth = shallow", "device = dev0"}) {
+    EXPECT_EQ(admitted(read(text)), "any") << text;
+  }
+  EXPECT_EQ(admitted(read("pool_alow = none\n[program app]\npool_allow = 10.0.0.0/8")),
+            "10.0.0.0/8");
+}
+
+TEST_F(Settings, AMistypedVariableAdmitsNobodyAndACorrectOneWins) {
+  const auto with = [&](const char* name, const char* value, const char* text) {
+    setenv(name, value, 1);
+    const Resolved resolved = read(text);
+    unsetenv(name);
+    return admitted(resolved);
+  };
+  for (const char* name :
+       {"VERBSHIM_POOL_ALOW", "VERBSHIM_ALLOW", "VERBSHIM_SUBNET", "verbshim_pool_allow"}) {
+    EXPECT_EQ(with(name, "192.0.2.0/24", "pool_allow = any"), "none") << name;
+  }
+  EXPECT_EQ(with("VERBSHIM_POOL_ALOW", "any", ""), "any");
+  EXPECT_EQ(with("VERBSHIM_SERVER", "192.0.2.1", ""), "any");
+  EXPECT_EQ(with("VERBSHIM_HOME", "/home/192.0.2.1/allow", ""), "any");
+  EXPECT_EQ(with("VERBSHIM_POOL_ALLOW", "10.0.0.0/8", "[globl]\npool_allow = none"), "10.0.0.0/8");
+}
+
 TEST_F(Settings, AFileThatCannotBeUsedIsNamedWithTheCause) {
   std::string largest = "pool_size = 3";
   largest.resize(kMaxFileBytes, '\n');
@@ -232,7 +325,7 @@ TEST_F(Settings, NoiseGivesFewMessagesAndOnlyValidValues) {
     std::string text;
     for (int i = 0; i < 3 * round; ++i) text += pieces[random() % pieces.size()];
     const Resolved resolved = read(text);
-    EXPECT_TRUE(resolved.problems.size() <= 21) << text;
+    EXPECT_TRUE(resolved.problems.size() <= 22) << text;
     EXPECT_TRUE(resolved.values.pool_size >= 1 && resolved.values.pool_size <= 4096) << text;
   }
 }
