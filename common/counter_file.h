@@ -5,7 +5,7 @@
 
 #include "common/counters.h"
 
-// The anonymous memory file in which a process shows its counters to `verbshim stats`.
+// The anonymous memory file in which a process shows its counters and settings to the command.
 namespace verbshim {
 
 inline constexpr const char* kCounterFileName = "verbshim-counters";
@@ -14,20 +14,25 @@ struct CounterField {
   const char* name;
   const char* heading;
   Counter Counters::*member;
-  bool is_total;  // Otherwise a level, which ends with its engine.
+  bool is_total;           // Otherwise a level, which ends with its engine.
+  uint32_t since_version;  // Of the file.
 };
 
 inline constexpr auto kCounterFields = std::to_array<CounterField>({
-    {"messages_received", "received", &Counters::messages_received, true},
-    {"messages_sent", "sent", &Counters::messages_sent, true},
-    {"bytes_copied", "copied", &Counters::bytes_copied, true},
-    {"srq_empty", "srq_empty", &Counters::srq_empty, true},
-    {"pinned_bytes", "pinned", &Counters::pinned_bytes, false},
-    {"connections", "connections", &Counters::connections, false},
-    {"connects", "connects", &Counters::connects, true},
-    {"evictions", "evictions", &Counters::evictions, true},
-    {"resends", "resends", &Counters::resends, true},
-    {"path_moves", "moves", &Counters::path_moves, true},
+    {"messages_received", "received", &Counters::messages_received, true, 1},
+    {"messages_sent", "sent", &Counters::messages_sent, true, 1},
+    {"bytes_copied", "copied", &Counters::bytes_copied, true, 1},
+    {"srq_empty", "srq_empty", &Counters::srq_empty, true, 1},
+    {"pinned_bytes", "pinned", &Counters::pinned_bytes, false, 1},
+    {"connections", "connections", &Counters::connections, false, 1},
+    {"connects", "connects", &Counters::connects, true, 1},
+    {"evictions", "evictions", &Counters::evictions, true, 1},
+    {"resends", "resends", &Counters::resends, true, 1},
+    {"path_moves", "moves", &Counters::path_moves, true, 2},
+    {"members", "members", &Counters::members, false, 2},
+    {"staged_depth", "staged", &Counters::staged_depth, false, 2},
+    {"rationed_members", "rationed", &Counters::rationed_members, false, 2},
+    {"ran_dry", "dry", &Counters::ran_dry, true, 2},
 });
 
 // The start of the file, which in version 1 was all of it. There the later counters were padding.
@@ -71,9 +76,21 @@ struct PathTable {
   std::array<Entry, kPaths> entries;
 };
 
+// Records of strings, each of which ends with a NUL. The first string of a record is its tag.
+struct SettingsTable {
+  static constexpr const char* kDevice = "device";  // Its name and the file. The others follow it.
+  static constexpr const char* kSetting = "setting";  // The key, the value and the origin.
+  static constexpr const char* kProblem = "problem";  // The message.
+
+  std::atomic<uint32_t> length;
+  std::atomic<uint32_t> unlisted;  // Devices that found no room here.
+  std::array<char, size_t{128} * 1024> text;
+};
+
 // All zeros is a valid empty state, so only the pages in use take memory.
 struct CounterFile : CounterTable {
   PathTable paths;
+  SettingsTable settings;
 };
 
 }  // namespace verbshim

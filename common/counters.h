@@ -34,7 +34,11 @@ struct alignas(64) Counters {
   Counter connects;
   Counter evictions;
   Counter resends;
-  Counter path_moves;  // Moves of a flow to another path.
+  Counter path_moves;        // Moves of a flow to another path.
+  Counter members;           // Queue pairs on an SRQ now.
+  Counter staged_depth;      // The sum of their depths.
+  Counter rationed_members;  // Those whose depth memory keeps below what the SRQ could fill.
+  Counter ran_dry;           // Times that one of those was seen with all its buffers filled.
 };
 
 // The path by which a pool now reaches one peer. IPv4 addresses are in their mapped form.

@@ -10,8 +10,8 @@
 
 #include "common/counter_file.h"
 #include "common/descriptor.h"
+#include "common/loaded_settings.h"
 #include "common/lock.h"
-
 #include "common/log.h"
 
 namespace verbshim {
@@ -35,12 +35,25 @@ int create_memory_file() {
   return fcntl(file.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
 }
 
+std::string records_of(const LoadedSettings& loaded) {
+  std::string text;
+  const auto add = [&](std::initializer_list<std::string_view> fields) {
+    for (const std::string_view field : fields) text.append(field).push_back('\0');
+  };
+  add({SettingsTable::kDevice, loaded.device, loaded.file});
+  for (const auto& [key, value, origin] : loaded.settings) {
+    add({SettingsTable::kSetting, key, value, origin});
+  }
+  for (const std::string& problem : loaded.problems) add({SettingsTable::kProblem, problem});
+  return text;
+}
+
 // Owns the process's counter file, and the counters that have no room in it.
 class Publisher {
  public:
   Counters& acquire(const char* device) {
     const Guard guard(lock_);
-    if (!std::exchange(tried_, true)) open_file();
+    if (file_ == nullptr && leases_.empty()) open_file();
     CounterFile* file = file_;
     Lease lease{.device = file != nullptr ? device_index(*file, device) : CounterFile::kDevices};
     lease.number = ++last_lease_;
@@ -74,6 +87,17 @@ class Publisher {
     replace_paths(*file_, lease->second, paths);
   }
 
+  // Returns whether the device had other records.
+  bool publish(const std::string& device, std::string records) {
+    const Guard guard(lock_);
+    if (file_ == nullptr && leases_.empty()) open_file();
+    std::string& known = settings_[device];
+    if (known == records) return false;
+    known.swap(records);
+    if (file_ != nullptr) write_settings(*file_);
+    return !records.empty();
+  }
+
  private:
   // Runs in a forked child. Inherited engines go on counting at the same addresses, but no longer
   // in the parent's file.
@@ -100,7 +124,9 @@ class Publisher {
     [[nodiscard]] bool is_listable() const { return device < CounterFile::kDevices; }
   };
 
+  // Only while there is no lease, since each of them is accounted for in the file.
   void open_file() {
+    const NoCancel no_cancel;
     [[maybe_unused]] static const int installed = pthread_atfork(nullptr, nullptr, disown);
     const int saved_errno = errno;
     Descriptor descriptor(create_memory_file(), std::nothrow);
@@ -110,13 +136,14 @@ class Publisher {
                     descriptor.get(), 0);
     }
     if (memory == MAP_FAILED) {
-      log(LogLevel::info, "verbshim stats will not show this program: %m");
+      log(LogLevel::info, "the verbshim command will not see this program: no memory file: %m");
     } else {
       file_ = static_cast<CounterFile*>(memory);
       file_->version = CounterFile::kVersion;
       file_->magic = CounterFile::kMagic;
       descriptor_ = descriptor.release();
       with_file_ = this;
+      write_settings(*file_);
     }
     errno = saved_errno;
   }
@@ -134,6 +161,23 @@ class Publisher {
 
   static size_t free_index(const CounterFile& file) {
     return std::find(file.owners.begin(), file.owners.end(), 0) - file.owners.begin();
+  }
+
+  void write_settings(CounterFile& file) const {
+    SettingsTable& table = file.settings;
+    size_t length = 0;
+    uint32_t unlisted = 0;
+    ++file.generation;
+    for (const auto& [device, records] : settings_) {
+      if (records.size() <= table.text.size() - length) {
+        length += records.copy(table.text.data() + length, records.size());
+      } else {
+        ++unlisted;
+      }
+    }
+    table.length = static_cast<uint32_t>(length);
+    table.unlisted = unlisted;
+    ++file.generation;
   }
 
   static void replace_paths(CounterFile& file, Lease& lease,
@@ -176,13 +220,13 @@ class Publisher {
 
   static inline std::atomic<const Publisher*> with_file_ = nullptr;
   Lock lock_;  // Guards all below, and all of the file but live engines' counters.
-  bool tried_ = false;
   uint64_t last_lease_ = 0;
   CounterFile* file_ = nullptr;
   int descriptor_ = -1;
   struct stat identity_ {};
   std::vector<std::string> devices_;
   std::map<const Counters*, Lease> leases_;
+  std::map<std::string, std::string> settings_;  // Each device's records.
 };
 
 }  // namespace
@@ -197,6 +241,10 @@ void release_counters(Counters& counters) noexcept {
 
 void publish_paths(const Counters& owner, std::span<const PeerPath> paths) noexcept {
   attempt([&] { process_instance<Publisher>().publish(owner, paths); });
+}
+
+bool publish_settings(const LoadedSettings& loaded) {
+  return process_instance<Publisher>().publish(loaded.device, records_of(loaded));
 }
 
 }  // namespace verbshim

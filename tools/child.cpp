@@ -21,6 +21,7 @@ constexpr unsigned kTimeLimitSeconds = 60;
 [[noreturn]] void be_child(const std::function<Words()>& job, int results, int log) {
   dup2(log, STDOUT_FILENO);
   dup2(log, STDERR_FILENO);
+  setenv("VERBSHIM_LOG_TO", "stderr", 1);  // The parent reads the plugin's log.
   signal(SIGALRM, SIG_DFL);
   alarm(kTimeLimitSeconds);
   Words words;

@@ -9,7 +9,7 @@
 #include <cstring>
 #include <filesystem>
 #include <memory>
-#include <optional>
+#include <sstream>
 
 #include "common/descriptor.h"
 
@@ -37,13 +37,22 @@ bool names_counter_file(const std::string& link) {
 }
 
 struct Unmap {
-  void operator()(CounterFile* file) const { munmap(file, sizeof(CounterFile)); }
+  size_t size;
+  void operator()(CounterTable* file) const { munmap(file, size); }
 };
-using Mapping = std::unique_ptr<CounterFile, Unmap>;
+// From version 2 on, it is a whole CounterFile.
+using Mapping = std::unique_ptr<CounterTable, Unmap>;
+
+// Zero for a size that no version has.
+uint32_t version_of_size(off_t size) {
+  if (size == sizeof(CounterTable)) return 1;
+  return size == sizeof(CounterFile) ? CounterFile::kVersion : 0;
+}
 
 // `handle` is an O_PATH descriptor, so a pipe or a device put in the file's place is never opened.
 Mapping map_if_sound(const Descriptor& handle, const struct stat& status) {
-  if (!S_ISREG(status.st_mode) || status.st_size != sizeof(CounterFile)) return nullptr;
+  const uint32_t version = version_of_size(status.st_size);
+  if (!S_ISREG(status.st_mode) || version == 0) return nullptr;
   const std::string path = "/proc/self/fd/" + std::to_string(handle.get());
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK), std::nothrow);
   // A file that can shrink could end this process with SIGBUS.
@@ -53,43 +62,107 @@ Mapping map_if_sound(const Descriptor& handle, const struct stat& status) {
       sealed.st_size != status.st_size) {
     return nullptr;
   }
-  void* memory = mmap(nullptr, sizeof(CounterFile), PROT_READ, MAP_SHARED, file.get(), 0);
+  const auto size = static_cast<size_t>(status.st_size);
+  void* memory = mmap(nullptr, size, PROT_READ, MAP_SHARED, file.get(), 0);
   if (memory == MAP_FAILED) return nullptr;
-  Mapping mapping(static_cast<CounterFile*>(memory));
-  const bool ours =
-      mapping->magic == CounterFile::kMagic && mapping->version == CounterFile::kVersion;
+  Mapping mapping(static_cast<CounterTable*>(memory), Unmap{size});
+  const bool ours = mapping->magic == CounterFile::kMagic && mapping->version == version;
   return ours ? std::move(mapping) : nullptr;
 }
 
-void add(const Counters& counters, DeviceCounters& sum) {
+template <typename Characters>
+std::string text_of(const Characters& characters) {
+  const std::string text(characters.begin(), characters.end());
+  return text.substr(0, text.find('\0'));
+}
+
+void add(const Counters& counters, uint32_t version, DeviceCounters& sum) {
   for (size_t i = 0; i < sum.values.size(); ++i) {
-    sum.values[i] += (counters.*kCounterFields[i].member).get();
+    if (kCounterFields[i].since_version > version) continue;
+    sum.values[i] = sum.values[i].value_or(0) + (counters.*kCounterFields[i].member).get();
   }
 }
 
-std::vector<DeviceCounters> sum_by_device(const CounterFile& file) {
+std::vector<DeviceCounters> sum_by_device(const CounterTable& file, uint32_t version) {
   std::vector<DeviceCounters> sums;
-  for (const CounterFile::Device& device : file.devices) {
-    std::string name(device.name.begin(), device.name.end());
-    name.resize(std::min(name.find('\0'), name.size()));
+  for (const CounterTable::Device& device : file.devices) {
+    const std::string name = text_of(device.name);
     if (name.empty()) break;
     sums.push_back({name});
-    add(device.retired, sums.back());
+    add(device.retired, version, sums.back());
   }
-  for (size_t place = 0; place < CounterFile::kEngines; ++place) {
+  for (size_t place = 0; place < CounterTable::kEngines; ++place) {
     const size_t owner = file.owners[place];
-    if (owner != 0 && owner <= sums.size()) add(file.engines[place], sums[owner - 1]);
+    if (owner != 0 && owner <= sums.size()) add(file.engines[place], version, sums[owner - 1]);
   }
   return sums;
 }
 
+void add_paths(const PathTable& table, std::vector<DeviceCounters>& devices) {
+  const size_t count = std::min<size_t>(table.count, PathTable::kPaths);
+  // The process may change an entry between a check and its use, so this works on a copy.
+  const std::vector<PathTable::Entry> entries(table.entries.begin(), table.entries.begin() + count);
+  for (const PathTable::Entry& entry : entries) {
+    if (entry.owner_device >= devices.size()) continue;
+    devices[entry.owner_device].paths.push_back({entry.peer, entry.remote, text_of(entry.device)});
+  }
+}
+
+// Stops at the first record that it does not know.
+std::vector<LoadedSettings> parse_records(const SettingsTable& table) {
+  std::istringstream text(
+      std::string(table.text.data(), std::min<size_t>(table.length, table.text.size())));
+  const auto next = [&] {
+    std::string field;
+    std::getline(text, field, '\0');
+    return field;
+  };
+  std::vector<LoadedSettings> devices;
+  for (;;) {
+    const std::string tag = next();
+    if (tag == SettingsTable::kDevice) {
+      devices.push_back({next(), next(), {}, {}});
+    } else if (tag == SettingsTable::kSetting && !devices.empty()) {
+      devices.back().settings.push_back({next(), next(), next()});
+    } else if (tag == SettingsTable::kProblem && !devices.empty()) {
+      devices.back().problems.push_back(next());
+    } else {
+      return devices;
+    }
+  }
+}
+
+void add_file(const CounterTable& start, uint32_t version, ProcessCounters& process) {
+  std::vector<DeviceCounters> devices = sum_by_device(start, version);
+  process.unlisted += start.unlisted;
+  if (version == 1) {
+    process.has_older_plugin = true;
+  } else {
+    const auto& file = static_cast<const CounterFile&>(start);
+    add_paths(file.paths, devices);
+    process.unlisted_paths += file.paths.unlisted;
+    std::ranges::move(parse_records(file.settings), std::back_inserter(process.settings));
+    process.unlisted_settings += file.settings.unlisted;
+  }
+  std::ranges::move(devices, std::back_inserter(process.devices));
+}
+
 // Gives up on a steady picture after a while: the writer may be stopped in the middle of a change.
-std::vector<DeviceCounters> snapshot(const CounterFile& file) {
+ProcessCounters with_snapshot(const ProcessCounters& before, const CounterTable& file,
+                              uint32_t version) {
   constexpr int kAttempts = 100;
   for (int attempt = 1;; ++attempt) {
     const uint32_t generation = file.generation;
-    std::vector<DeviceCounters> sums = sum_by_device(file);
-    if ((generation % 2 == 0 && generation == file.generation) || attempt == kAttempts) return sums;
+    ProcessCounters process = before;
+    add_file(file, version, process);
+    // Paths and settings are plain bytes, whose reads must not pass the check below. The sanitizer
+    // knows no fences, and cannot see a writer in another mapping anyway.
+#ifndef __SANITIZE_THREAD__
+    std::atomic_thread_fence(std::memory_order_acquire);
+#endif
+    if ((generation % 2 == 0 && generation == file.generation) || attempt == kAttempts) {
+      return process;
+    }
     usleep(100);
   }
 }
@@ -128,8 +201,7 @@ ProcessCounters read_counters(int pid) {
     if (std::find(seen.begin(), seen.end(), status.st_ino) != seen.end()) continue;
     seen.push_back(status.st_ino);
     if (const Mapping file = map_if_sound(handle, status)) {
-      for (DeviceCounters& sum : snapshot(*file)) counters.devices.push_back(std::move(sum));
-      counters.unlisted += file->unlisted;
+      counters = with_snapshot(counters, *file, version_of_size(status.st_size));
     } else {
       counters.has_foreign_file = true;
     }

@@ -81,6 +81,8 @@ constexpr std::array<std::string_view, 3> kRdModes{"off", "prefer", "require"};
 constexpr std::array<std::string_view, 2> kOrders{"ordered", "per_peer"};
 constexpr std::array<std::string_view, 2> kDepths{"adaptive", "full"};
 constexpr std::array<std::string_view, 4> kLevels{"error", "warn", "info", "debug"};
+constexpr std::array<std::string_view, 2> kLogTargets{"stderr", "syslog"};
+constexpr std::string_view kPlacements = "auto, inherit, or CPU numbers up to 1023 such as 0-3,8";
 constexpr std::string_view kPorts = "FIRST-LAST, two ports from 1 to 65535";
 constexpr std::string_view kSubnets = "any, none, or subnets such as 192.0.2.0/24, 2001:db8::/32";
 constexpr std::string_view kDevices = "none, or up to 3 device names such as mlx5_1, mlx5_2";
@@ -113,8 +115,19 @@ constexpr auto kCatalog = std::to_array<Setting>({
      kChoice<&Values::inline_data, kEmulations>},
     {"query_qp", "Emulate ibv_query_qp: where the device refuses, always, or never.",
      kChoice<&Values::query_qp, kEmulations>},
-    {"log", "The least important kind of message that is written to standard error.",
+    {"log",
+     "The least important kind of message that is written. Messages that keep coming are counted"
+     " instead, except with debug.",
      kChoice<&Values::log, kLevels>},
+    {"log_to",
+     "Where messages go. In syslog they have the tag verbshim, the process id and the facility "
+     "user. One that /dev/log does not take at once goes to standard error.",
+     kChoice<&Values::log_to, kLogTargets>},
+    {"thread_cpus",
+     "Where the background threads run. With inherit, that is on the CPUs of the thread that "
+     "starts them. So it is with auto, unless that is a single CPU: then auto prefers the CPUs "
+     "of the program's other threads, but for those of pinned threads that are running.",
+     kCompound<&Values::thread_cpus, parse_placement, format_placement, kPlacements>},
     {"srq_min_buffer",
      "Staged buffers are at least this large. Raise it to the largest message for a program that "
      "streams into much larger buffers than it posted when its connections were made.",

@@ -6,11 +6,14 @@
 
 #include "common/log.h"
 #include "common/options.h"
+#include "common/thread_placement.h"
 
 namespace verbshim::settings {
 
 struct Values : Options {
   LogLevel log = LogLevel::warn;
+  LogTarget log_to = LogTarget::standard_error;
+  ThreadPlacement thread_cpus;
 };
 
 // How one setting's value is read and written.

@@ -1,24 +1,23 @@
 #include "common/settings/plugin_settings.h"
 
-#include <atomic>
 #include <cerrno>
-#include <functional>
 
+#include "common/loaded_settings.h"
 #include "common/settings/resolve.h"
 
 namespace verbshim {
 namespace {
 
-// Keeps hashes in atomics, so that there is no lock to inherit at fork and nothing to destroy.
-bool is_new(const std::string& message) {
-  static constinit std::array<std::atomic<size_t>, 256> seen{};
-  const size_t hash = std::hash<std::string>()(message) | 1U;
-  for (auto& slot : seen) {
-    size_t held = 0;
-    if (slot.compare_exchange_strong(held, hash)) return true;
-    if (held == hash) return false;
+LoadedSettings as_loaded(const char* device, const settings::Resolved& resolved) {
+  LoadedSettings loaded{.device = device, .file = resolved.file, .settings = {}, .problems = {}};
+  for (const settings::Setting& setting : settings::catalog()) {
+    loaded.settings.push_back({std::string(setting.key), setting.codec.format(resolved.values),
+                               resolved.origins[loaded.settings.size()]});
   }
-  return true;
+  for (const settings::Problem& problem : resolved.problems) {
+    loaded.problems.push_back(problem.message);
+  }
+  return loaded;
 }
 
 }  // namespace
@@ -27,9 +26,11 @@ Options load_options(const char* device) {
   const int saved_errno = errno;
   const settings::Resolved resolved = settings::resolve(settings::program_name(), device);
   set_log_level(resolved.values.log);
-  for (const auto& [level, message] : resolved.problems) {
-    if (is_new(message)) log(level, "%s", message.c_str());
-  }
+  set_log_target(resolved.values.log_to);
+  set_thread_placement(resolved.values.thread_cpus);
+  // Whoever has changed a setting wants to see whether a message still comes.
+  if (publish_settings(as_loaded(device, resolved))) restart_log();
+  for (const auto& [level, message] : resolved.problems) log_once(level, message);
   errno = saved_errno;
   return static_cast<const Options&>(resolved.values);
 }

@@ -5,7 +5,8 @@
 namespace verbshim {
 
 // Reads the settings file and the environment as they are now, for this program on `device`, and
-// applies the log level. Each distinct problem is logged once per process. Thread-safe.
+// publishes them. Those of the log and the background thread apply to the whole process. Each
+// distinct problem is logged once per process. Thread-safe.
 Options load_options(const char* device);
 
 }  // namespace verbshim

@@ -161,6 +161,38 @@ std::string format_subnets(const std::vector<Subnet>& subnets) {
   return text.empty() ? "any" : text;
 }
 
+std::optional<ThreadPlacement> parse_placement(std::string_view text) {
+  using Policy = ThreadPlacement::Policy;
+  if (text == "auto") return ThreadPlacement{Policy::automatic, {}};
+  if (text == "inherit") return ThreadPlacement{Policy::inherit, {}};
+  CpuSet cpus;
+  for (const std::string_view range : split(text, ",")) {
+    const size_t dash = range.find('-');
+    const auto first = parse_number(trim(range.substr(0, dash)), kCount);
+    const auto last =
+        dash == std::string_view::npos ? first : parse_number(trim(range.substr(dash + 1)), kCount);
+    if (!first || !last || *first > *last || *last >= cpus.size()) return std::nullopt;
+    for (uint64_t cpu = *first; cpu <= *last; ++cpu) cpus.set(cpu);
+  }
+  if (cpus.none()) return std::nullopt;
+  return ThreadPlacement{Policy::listed, cpus};
+}
+
+std::string format_placement(const ThreadPlacement& placement) {
+  if (placement.policy == ThreadPlacement::Policy::automatic) return "auto";
+  if (placement.policy == ThreadPlacement::Policy::inherit) return "inherit";
+  const CpuSet& cpus = placement.cpus;
+  std::vector<std::string> ranges;
+  for (size_t cpu = 0; cpu < cpus.size(); ++cpu) {
+    if (!cpus[cpu]) continue;
+    const size_t first = cpu;
+    while (cpu + 1 < cpus.size() && cpus[cpu + 1]) ++cpu;
+    ranges.push_back(std::to_string(first));
+    if (cpu != first) ranges.back().append("-").append(std::to_string(cpu));
+  }
+  return boost::join(ranges, ",");
+}
+
 std::optional<std::vector<std::string>> parse_devices(std::string_view text) {
   constexpr size_t kMaxName = 63;  // The kernel's IB_DEVICE_NAME_MAX, less the terminator.
   std::vector<std::string> devices;

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "common/options.h"
+#include "common/thread_placement.h"
 
 // The text form of each kind of value. Parsers take lower-case text with no space around it.
 namespace verbshim::settings {
@@ -39,6 +40,9 @@ std::string format_ports(PortRange ports);
 
 std::optional<std::vector<Subnet>> parse_subnets(std::string_view text);
 std::string format_subnets(const std::vector<Subnet>& subnets);
+
+std::optional<ThreadPlacement> parse_placement(std::string_view text);
+std::string format_placement(const ThreadPlacement& placement);
 
 // Takes text in any case, and keeps the case of the names.
 std::optional<std::vector<std::string>> parse_devices(std::string_view text);

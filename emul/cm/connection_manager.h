@@ -29,7 +29,7 @@ class ConnectionManager {
   void run_now(Key key, const std::function<void()>& step);
   [[nodiscard]] bool is_running(Key key) const;
   // Starts a thread if a step is waiting and none will come for it soon. The thread inherits the
-  // caller's signal mask. Returns when to call this again.
+  // caller's signal mask and CPUs. Returns when to call this again.
   Time supervise(Time now);
 
   // A step makes each call that may sleep through this, which lets go of the lock meanwhile.

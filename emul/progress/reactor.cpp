@@ -8,6 +8,7 @@
 #include <csignal>
 
 #include "common/log.h"
+#include "common/thread_placement.h"
 
 namespace verbshim {
 namespace {
@@ -44,7 +45,7 @@ void Reactor::start() {
 
 void Reactor::add(Watcher& watcher) {
   const std::lock_guard lifecycle(lifecycle_);
-  const std::lock_guard guard(mutex_);
+  std::unique_lock guard(mutex_);
   const auto deadline = deadlines_.push({kNever, &watcher, false});
   try {
     watchers_.emplace(&watcher, deadline);
@@ -55,7 +56,8 @@ void Reactor::add(Watcher& watcher) {
     deadlines_.erase(deadline);
     throw;
   }
-  ++users_;
+  guard.unlock();
+  if (users_++ == 0) place_thread(thread_.native_handle());
 }
 
 void Reactor::remove(Watcher& watcher) {

@@ -25,7 +25,7 @@ class Watcher {
 };
 
 // The process's background thread, which owns the epoll descriptor and the timers. It exists only
-// while something is watched.
+// while something is watched. It starts the plugin's other threads, which inherit its CPUs.
 class Reactor {
  public:
   static Reactor& instance() { return process_instance<Reactor>(); }

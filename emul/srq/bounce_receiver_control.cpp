@@ -161,7 +161,9 @@ void BounceReceiver::member_failed(Member& member) {
 void BounceReceiver::resize(ControlSection& section, uint32_t capacity) {
   for (const Member& member : members_.all) {
     if (member.rnr != RnrBehaviour::fatal || capacity <= member.queue_size) continue;
-    log(LogLevel::error, "%s: at full depth an SRQ cannot outgrow its queue pairs' %u entries",
+    log(LogLevel::error,
+        "%s: at full depth an SRQ cannot outgrow its queue pairs' %u entries; resize it before "
+        "they are made",
         ctx_.device.name(), member.queue_size);
     fail(EINVAL);
   }
@@ -220,7 +222,14 @@ void BounceReceiver::plan_for_unreachable(ControlSection& section, uint32_t memb
       return;
     }
   }
-  if (setting == Emulation::off || (setting == Emulation::automatic && members > 1)) {
+  if (setting == Emulation::off) {
+    log(LogLevel::error,
+        "%s: the CPU cannot write this SRQ's buffers, and srq_lend = off keeps the device from "
+        "writing them; set srq_lend = auto",
+        ctx_.device.name());
+    fail(EINVAL);
+  }
+  if (setting == Emulation::automatic && members > 1) {
     log(LogLevel::error,
         "%s: the CPU cannot write this SRQ's buffers, so they must be lent to its queue pairs, "
         "where an idle one can keep them from the others; set srq_lend = always to allow that",
@@ -246,6 +255,7 @@ Time BounceReceiver::housekeep(Time now) {
   {
     const Guard guard(polling_.lock);
     background_requested_ = false;
+    staging_.planner().sample_dryness(polling_.batch[0].qp_num);
     if (const Time due = background_due(); due > now) return due;
   }
   // Other engines share this thread, and the holder may be pinning for a long time.

@@ -45,12 +45,17 @@ DepthPolicy DepthPlanner::policy_for(const Member& member) const {
 void DepthPlanner::set_depth(Member& member, uint32_t depth) {
   const uint64_t size = member.pool->buffer_size();
   const uint32_t most = wanted(member);
+  // A queue pair's own queue is no SRQ, and is left out of the counters.
+  if (entries_.is_shared()) {
+    counters_.staged_depth.set(counters_.staged_depth.own() - member.depth + depth);
+  }
   member.depth = depth;
   granted_bytes_ += depth * size - member.granted_bytes;
   member.granted_bytes = depth * size;
   const bool rationed = depth != 0 && depth < most;
   if (std::exchange(member.rationed, rationed) != rationed) {
     rationed ? ++rationed_count_ : --rationed_count_;
+    if (entries_.is_shared()) counters_.rationed_members.set(rationed_count_);
   }
   member.may_deepen =
       rationed && depth == 1 && !frozen_ && policy_for(member).depth_after_burst(1, most, size) > 1;
@@ -77,11 +82,14 @@ void DepthPlanner::grant(Member& member) {
 
 void DepthPlanner::warn_of_short_depth(const Member& member) {
   if (member.depth >= demand_.current().depth || std::exchange(warned_, true)) return;
+  const bool queue_is_full = member.depth == member.queue_size;
   log(LogLevel::warn,
-      "%s: queue pair %u has few retries, and there is memory for only %u of its SRQ's %u "
-      "receives, so a longer burst may fail it; use rnr_retry 7 and retry_cnt 1 or more, or raise "
-      "ulimit -l, srq_budget and srq_full_budget",
-      ctx_.device.name(), member.number, member.depth, demand_.current().depth);
+      "%s: queue pair %u has few retries, and %s only %u of its SRQ's %u receives, so a longer "
+      "burst may fail it; use rnr_retry 7 and retry_cnt 1 or more, or %s",
+      ctx_.device.name(), member.number,
+      queue_is_full ? "its own receive queue holds" : "there is memory for", member.depth,
+      demand_.current().depth,
+      queue_is_full ? "set srq_depth = full" : "raise ulimit -l, srq_budget and srq_full_budget");
 }
 
 bool DepthPlanner::grant_all() {
@@ -96,9 +104,26 @@ bool DepthPlanner::grant_all() {
 void DepthPlanner::count_in_pass(Member& member) {
   if (std::exchange(member.pass, pass_) != pass_) member.burst = 0;
   if (4 * ++member.burst <= 3 * member.depth || member.depth == 1) return;
+  note_burst(member);
+}
+
+// A member that gets no more depth goes on counting, to see whether the burst takes all of it.
+void DepthPlanner::note_burst(Member& member) {
+  const uint32_t depth = member.depth;
   member.had_burst = true;
+  if (4 * (member.burst - 1) <= 3 * depth) deepen(member);
+  if (member.rationed && member.depth == depth) {
+    if (member.burst < depth) return;
+    if (entries_.is_shared()) counters_.ran_dry.add();
+  }
   member.burst = 0;
-  deepen(member);
+}
+
+void DepthPlanner::sample_dryness(uint32_t last_qp_num) {
+  const uint64_t messages = counters_.messages_received.own();
+  if (std::exchange(messages_at_sample_, messages) == messages || !entries_.is_shared()) return;
+  const Member* member = members_.find(last_qp_num);
+  if (member != nullptr && member->rationed && member->depth == 1) counters_.ran_dry.add();
 }
 
 void DepthPlanner::note_message(Member& member, uint64_t number) {

@@ -11,8 +11,13 @@ namespace verbshim {
 class DepthPlanner {
  public:
   DepthPlanner(const DeviceContext& ctx, const RecvWqeQueue& entries, const EntryDemand& demand,
-               const Lender& lender, MemberTable& members)
-      : ctx_(ctx), entries_(entries), demand_(demand), lender_(lender), members_(members) {}
+               const Lender& lender, MemberTable& members, Counters& counters)
+      : ctx_(ctx),
+        entries_(entries),
+        demand_(demand),
+        lender_(lender),
+        members_(members),
+        counters_(counters) {}
 
   [[nodiscard]] const StagingLimits& limits() const { return limits_; }
   void set_limits(const StagingLimits& limits) { limits_ = limits; }
@@ -35,6 +40,10 @@ class DepthPlanner {
   // `number` counts the messages of all members.
   void note_message(Member& member, uint64_t number);
 
+  // A member with one buffer runs dry at every message, and the fast path has no time to count
+  // that. So the background thread counts it for the last member that had one.
+  void sample_dryness(uint32_t last_qp_num);
+
   // Moves each member that had no burst since the last call towards its fair share.
   void review();
   // Optional memory could not be pinned. Members keep what they hold, and get no more for a while.
@@ -44,6 +53,7 @@ class DepthPlanner {
   [[nodiscard]] uint32_t wanted(const Member& member) const;
   [[nodiscard]] DepthPolicy policy_for(const Member& member) const;
   void set_depth(Member& member, uint32_t depth);
+  [[gnu::noinline]] void note_burst(Member& member);
   void deepen(Member& member);
   void warn_of_short_depth(const Member& member);
 
@@ -52,10 +62,12 @@ class DepthPlanner {
   const EntryDemand& demand_;
   const Lender& lender_;
   MemberTable& members_;
+  Counters& counters_;
   StagingLimits limits_;
   uint64_t granted_bytes_ = 0;
   uint32_t rationed_count_ = 0;
   uint32_t pass_ = 0;
+  uint64_t messages_at_sample_ = 0;
   bool starved_ = false;  // Since the last review, a burst has found no memory.
   bool frozen_ = false;   // No member is deepened until the time below.
   Time frozen_until_;

@@ -33,10 +33,11 @@ StagingController::StagingController(DeviceContext& ctx, PollContext& polling, C
     : ctx_(ctx),
       polling_(polling),
       messages_(counters.messages_received),
+      shown_members_(counters.members),
       entries_(entries),
       members_(members),
       refiller_(refiller),
-      planner_(ctx, entries, demand_, lender, members),
+      planner_(ctx, entries, demand_, lender, members, counters),
       allocator_(ctx.device, counters.pinned_bytes),
       observation_time_(kReviewInterval) {}
 
@@ -179,6 +180,7 @@ void StagingController::plan_queue(ControlSection& section, Member& member) {
 void StagingController::join(Member& member, ibv_pd* pd) {
   member.pool = &allocator_.join(pd, member.type);
   members_.add(member);
+  if (entries_.is_shared()) shown_members_.add();
   member.update_claim();
   if (members_.count() == 2) planner_.grant_all();
 }
@@ -186,6 +188,7 @@ void StagingController::join(Member& member, ibv_pd* pd) {
 void StagingController::leave(ControlSection& section, Member& member) {
   planner_.withdraw(member);
   members_.remove(member);
+  if (entries_.is_shared()) shown_members_.subtract();
   member.claim.set({});
   if (members_.count() == 1) planner_.grant_all();
   next_trim_ = std::min(next_trim_, Clock::now() + kTrimDelay);

@@ -70,6 +70,7 @@ class StagingController {
   DeviceContext& ctx_;
   PollContext& polling_;
   const Counter& messages_;
+  Counter& shown_members_;
   const RecvWqeQueue& entries_;
   MemberTable& members_;
   Refiller& refiller_;

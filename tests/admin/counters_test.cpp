@@ -14,7 +14,8 @@
 namespace verbshim::tools {
 namespace {
 
-static_assert(sizeof(CounterTable) == 540736 && CounterFile::kVersion == 2,
+static_assert(sizeof(CounterTable) == 540736 && sizeof(CounterFile) == 786560 &&
+                  CounterFile::kVersion == 2,
               "A new layout needs a new version.");
 
 constexpr uint64_t kAbsent = UINT64_MAX;
@@ -22,7 +23,7 @@ constexpr uint64_t kAbsent = UINT64_MAX;
 uint64_t shown(const std::string& device, Counter Counters::*member, int pid = getpid()) {
   for (const DeviceCounters& each : read_counters(pid).devices) {
     for (size_t i = 0; each.device == device && i < each.values.size(); ++i) {
-      if (kCounterFields[i].member == member) return each.values[i];
+      if (kCounterFields[i].member == member) return each.values[i].value_or(kAbsent);
     }
   }
   return kAbsent;
@@ -44,8 +45,9 @@ TEST(Counters, TotalsOutliveTheirEngineAndLevelsDoNot) {
   release_counters(*engines[0]);
   Counters& reused = acquire_counters("b");
   for (const auto& field : kCounterFields) {
-    const bool is_level =
-        field.member == &Counters::pinned_bytes || field.member == &Counters::connections;
+    const std::array levels{&Counters::pinned_bytes, &Counters::connections, &Counters::members,
+                            &Counters::staged_depth, &Counters::rationed_members};
+    const bool is_level = std::ranges::find(levels, field.member) != levels.end();
     EXPECT_EQ(shown("a", field.member), is_level ? 2U : 3U) << field.name;
     EXPECT_EQ(shown("b", field.member), 4U) << field.name;
   }
@@ -118,6 +120,66 @@ TEST(Counters, TheFileDoesNotStandInForAClosedStream) {
   }));
 }
 
+std::vector<std::string> path_devices(const std::string& device) {
+  std::vector<std::string> names;
+  for (const DeviceCounters& each : read_counters(getpid()).devices) {
+    for (size_t i = 0; each.device == device && i < each.paths.size(); ++i) {
+      names.push_back(each.paths[i].device);
+    }
+  }
+  return names;
+}
+
+TEST(Counters, PathsAreReplacedForEachOwnerAndEndWithIt) {
+  using Names = std::vector<std::string>;
+  Counters& one = acquire_counters("paths");
+  Counters& other = acquire_counters("paths");
+  publish_paths(one, std::array{PeerPath{{}, {}, "a"}, PeerPath{{}, {}, "b"}});
+  publish_paths(other, std::array{PeerPath{{}, {}, "c"}});
+  publish_paths(one, std::array{PeerPath{{}, {}, "d"}});
+  EXPECT_EQ(path_devices("paths"), (Names{"c", "d"}));
+
+  publish_paths(one, std::vector<PeerPath>(PathTable::kPaths + 5));
+  EXPECT_EQ(path_devices("paths").size(), PathTable::kPaths);
+  EXPECT_EQ(read_counters(getpid()).unlisted_paths, 6U);
+  release_counters(one);
+  EXPECT_EQ(path_devices("paths"), Names{"c"});
+  EXPECT_EQ(read_counters(getpid()).unlisted_paths, 0U);
+  release_counters(other);
+}
+
+TEST(Counters, SettingsAreThoseOfEachDevicesLastOpening) {
+  EXPECT_TRUE(holds_in_child([] {
+    const auto entry = [](const LoadedSettings& loaded, const char* key) {
+      return *std::ranges::find(loaded.settings, key, &LoadedSettings::Entry::key);
+    };
+    setenv("VERBSHIM_CONFIG", "/dev/null", 1);
+    setenv("VERBSHIM_POOL_SIZE", "5", 1);
+    load_options("one");
+    load_options("other");
+    setenv("VERBSHIM_POOL_SIZE", "few", 1);
+    load_options("other");
+    const ProcessCounters process = read_counters(getpid());
+    const LoadedSettings& one = process.settings.at(0);
+    const LoadedSettings& other = process.settings.at(1);
+    using Entry = LoadedSettings::Entry;
+    return process.settings.size() == 2 && process.devices.empty() && one.device == "one" &&
+           one.file == "/dev/null" && one.problems.empty() && other.problems.size() == 1 &&
+           entry(one, "pool_size") == Entry{"pool_size", "5", "VERBSHIM_POOL_SIZE"} &&
+           entry(other, "pool_size") == Entry{"pool_size", "64", "default"};
+  }));
+}
+
+TEST(Counters, SettingsPastTheLimitAreCounted) {
+  EXPECT_TRUE(holds_in_child([] {
+    for (const char* device : {"a", "b", "c"}) {
+      publish_settings({device, std::string(60'000, 'f'), {}, {}});
+    }
+    const ProcessCounters process = read_counters(getpid());
+    return process.settings.size() == 2 && process.unlisted_settings == 1;
+  }));
+}
+
 // Reads this process while it holds a file of the right name, filled with one byte after its
 // header.
 ProcessCounters read_forgery(size_t size, int seals, uint32_t version) {
@@ -134,6 +196,8 @@ TEST(Counters, TheReaderDistrustsWhatItMaps) {
   EXPECT_TRUE(read_forgery(4096, F_SEAL_SHRINK, CounterFile::kVersion).has_foreign_file);
   EXPECT_TRUE(read_forgery(sizeof(CounterFile), 0, CounterFile::kVersion).has_foreign_file);
   EXPECT_TRUE(read_forgery(sizeof(CounterFile), F_SEAL_SHRINK, 999).has_foreign_file);
+  EXPECT_TRUE(read_forgery(sizeof(CounterTable), F_SEAL_SHRINK, 2).has_foreign_file);
+  EXPECT_TRUE(read_forgery(sizeof(CounterTable), F_SEAL_SHRINK, 1).has_older_plugin);
   // Names have no end, owners are out of range, and the generation is odd for ever.
   const ProcessCounters read =
       read_forgery(sizeof(CounterFile), F_SEAL_SHRINK, CounterFile::kVersion);

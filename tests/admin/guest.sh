@@ -174,6 +174,7 @@ check setuid setuid_programs_ignore_the_environment
 for page in verbshim.1 verbshim.conf.5 verbshim.7; do
   check "examples-$page" examples_run_as_written "$page"
 done
+source "$SOURCE/tests/operations/guest.sh"
 uninstall || fail "the driver file is still there"
 check clone a_clone_runs_from_another_prefix
 check package the_package_switches_the_plugin_on_and_off

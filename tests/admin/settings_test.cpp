@@ -67,7 +67,7 @@ TEST_F(Settings, EveryOptionHasItsKey) {
       "srq_full_budget=3K\nsrq_lend=off\nsrq_lend_min=5\npool_size=7\npool_ports=10-20\n"
       "pool_allow=10.0.0.0/8\npool_idle=2min\nrd_timeout=3s\nrd_linger=4ms\nlog=debug\n"
       "cq_ex=off\nqp_ex=always\ncq_resize=off\ninline_data=always\nquery_qp=off\nrd_completions="
-      "per_peer\npool_standby=Rxe1,rxe2");
+      "per_peer\npool_standby=Rxe1,rxe2\nlog_to=syslog\nthread_cpus=1,3");
   // A new field of Options stops this from compiling until it has a setting and a line here.
   const auto& [srq, xrc, rd, cq_ex, qp_ex, cq_resize, inline_data, query_qp, min_buffer, budget,
                depth, full_budget, lend, lend_min, pool_size, ports, allow, standby, idle, timeout,
@@ -81,7 +81,9 @@ TEST_F(Settings, EveryOptionHasItsKey) {
   EXPECT_TRUE(idle == 120s && timeout == 3s && linger == 4ms &&
               completions == RdCompletions::per_peer);
   EXPECT_EQ(standby, (std::vector<std::string>{"Rxe1", "rxe2"}));
-  EXPECT_TRUE(resolved.values.log == LogLevel::debug);
+  EXPECT_TRUE(resolved.values.log == LogLevel::debug &&
+              resolved.values.log_to == LogTarget::syslog);
+  EXPECT_EQ(resolved.values.thread_cpus.cpus, CpuSet(0b1010));
   const std::array<uint8_t, 16> mapped{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 10};
   EXPECT_TRUE(allow.size() == 1 && allow[0].address == mapped && allow[0].bits == 104);
 }
@@ -131,6 +133,13 @@ TEST_F(Settings, ValuesAreReadExactlyOrRefused) {
       {"pool_standby", "a;b", "refused"},
       {"pool_standby", "/dev/infiniband/uverbs1", "refused"},
       {"pool_standby", "", "refused"},
+      {"thread_cpus", "Inherit", "inherit"},
+      {"thread_cpus", "8, 0 - 2,3,1023", "0-3,8,1023"},
+      {"thread_cpus", "1024", "refused"},
+      {"thread_cpus", "3-1", "refused"},
+      {"thread_cpus", "1-", "refused"},
+      {"thread_cpus", "0x3", "refused"},
+      {"thread_cpus", ",", "refused"},
   });
   for (const auto& [key, text, expected] : cases) EXPECT_EQ(reread(key, text), expected) << text;
 }

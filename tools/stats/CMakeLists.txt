@@ -1,3 +1,3 @@
-target_sources(verbshim_command PRIVATE stats.cpp text.cpp)
+target_sources(verbshim_command PRIVATE prometheus.cpp stats.cpp text.cpp)
 target_sources(verbshim_command_options PRIVATE options.cpp)
 target_sources(verbshim_command_json PRIVATE json.cpp)

@@ -1,9 +1,11 @@
 #include "tools/stats/stats.h"
 
+#include <arpa/inet.h>
 #include <unistd.h>
 
 #include <chrono>
 #include <cstdio>
+#include <cstring>
 #include <thread>
 
 namespace verbshim::tools {
@@ -29,12 +31,18 @@ void include(const ProcessCounters& process, StatsReport& report) {
   const std::string name = "Process " + std::to_string(process.pid);
   if (!process.devices.empty()) report.processes.push_back(process);
   if (process.has_foreign_file) {
+    ++report.unreadable_processes;
     report.problems.push_back({name + " has counters that this version cannot read.",
                                "Use the verbshim command that came with its plugin."});
   }
   if (process.unlisted != 0) {
     report.problems.push_back({name + " has more queues than fit in its counters; " +
                                    std::to_string(process.unlisted) + " are left out.",
+                               ""});
+  }
+  if (process.unlisted_paths != 0) {
+    report.problems.push_back({name + " has more paths than fit in its counters; " +
+                                   std::to_string(process.unlisted_paths) + " are left out.",
                                ""});
   }
 }
@@ -61,6 +69,16 @@ Access sample(int pid, StatsReport& report) {
 
 }  // namespace
 
+std::string address_text(const std::array<uint8_t, 16>& gid) {
+  in6_addr address{};
+  memcpy(&address, gid.data(), gid.size());
+  const bool is_ipv4 = IN6_IS_ADDR_V4MAPPED(&address);
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  inet_ntop(is_ipv4 ? AF_INET : AF_INET6, &gid[is_ipv4 ? gid.size() - sizeof(in_addr) : 0],
+            text.data(), text.size());
+  return text.data();
+}
+
 ExitCode stats(const StatsRequest& request, Format format) {
   bool found = false;
   for (int round = 1;; ++round) {
@@ -69,7 +87,7 @@ ExitCode stats(const StatsRequest& request, Format format) {
     if (found && report.processes.empty() && request.pid != 0) return kSuccess;  // It has ended.
     found |= !report.processes.empty();
     if (round > 1 && format == Format::text) putchar('\n');
-    print(report, format);
+    request.prometheus ? print_prometheus(report) : print(report, format);
     if (fflush(stdout) != 0 || access == Access::denied) return kFaultFound;
     if (!request.watch || round == request.count || access == Access::no_process) {
       return found || request.pid == 0 ? kSuccess : kNothingThere;
