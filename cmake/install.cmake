@@ -1,17 +1,7 @@
 set(provider_folder ${CMAKE_INSTALL_LIBDIR}/libibverbs)
-install(TARGETS verbshim LIBRARY DESTINATION ${provider_folder})
+install(TARGETS verbshim verbshim_preload LIBRARY DESTINATION ${provider_folder})
+install(FILES ${VERBSHIM_ABI_LINKS} DESTINATION ${provider_folder})
 install(TARGETS verbshim_command)
-
-# libibverbs asks for the plugin by its own private ABI number. With a name for each, the plugin
-# outlives an upgrade of rdma-core.
-foreach(abi IN LISTS VERBSHIM_KNOWN_ABIS)
-  if(NOT abi EQUAL VERBSHIM_PRIVATE_ABI)
-    set(link ${PROJECT_BINARY_DIR}/install-links/libverbshim-rdmav${abi}.so)
-    file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/install-links)
-    file(CREATE_LINK libverbshim-rdmav${VERBSHIM_PRIVATE_ABI}.so ${link} SYMBOLIC)
-    install(FILES ${link} DESTINATION ${provider_folder})
-  endif()
-endforeach()
 
 install(FILES man/verbshim.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
 install(FILES man/verbshim.conf.5 DESTINATION ${CMAKE_INSTALL_MANDIR}/man5)

@@ -26,3 +26,22 @@ target_link_libraries(verbshim PRIVATE verbshim_loader verbshim_hooks)
 # Vendors' libraries point into the plugin, so it must never be unloaded.
 target_link_options(verbshim PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-z,nodelete LINKER:-z,now)
+
+# libibverbs asks for the plugin by its own private ABI number. With a name for each, the plugin
+# serves other releases of rdma-core, and outlives an upgrade.
+set(abi_links "")
+foreach(abi IN LISTS VERBSHIM_KNOWN_ABIS)
+  if(NOT abi EQUAL VERBSHIM_PRIVATE_ABI)
+    set(link ${CMAKE_CURRENT_BINARY_DIR}/libverbshim-rdmav${abi}.so)
+    file(CREATE_LINK libverbshim-rdmav${VERBSHIM_PRIVATE_ABI}.so ${link} SYMBOLIC)
+    list(APPEND abi_links ${link})
+  endif()
+endforeach()
+set(VERBSHIM_ABI_LINKS ${abi_links} PARENT_SCOPE)
+
+add_library(verbshim_preload MODULE preload.c)
+set_target_properties(verbshim_preload PROPERTIES OUTPUT_NAME verbshim-preload)
+target_compile_definitions(verbshim_preload PRIVATE
+                           VERBSHIM_PLUGIN_FILE="libverbshim-rdmav${VERBSHIM_PRIVATE_ABI}.so")
+target_link_libraries(verbshim_preload PRIVATE ${CMAKE_DL_LIBS})
+add_dependencies(verbshim verbshim_preload)

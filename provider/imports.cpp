@@ -43,13 +43,26 @@ bool protected_after_loading(const dl_phdr_info& object, uintptr_t address) {
   });
 }
 
+// A packager who bundles libibverbs puts a hash in its name. The vendors of such a copy may have
+// another layout of their tables than the libibverbs that the plugin is linked with.
+bool needs_renamed_libibverbs(const Elf64_Dyn* entry, const char* names) {
+  for (; entry->d_tag != DT_NULL; ++entry) {
+    if (entry->d_tag == DT_NEEDED &&
+        std::string_view(&names[entry->d_un.d_val]).starts_with("libibverbs-")) {
+      return true;
+    }
+  }
+  return false;
+}
+
 // Every kind of relocation against an undefined function stores its plain address.
 void collect(const dl_phdr_info& object, std::string_view symbol, std::vector<Import>& imports) {
   const auto dynamic =
       std::ranges::find(segments(object), Elf64_Word{PT_DYNAMIC}, &Elf64_Phdr::p_type);
   if (dynamic == segments(object).end()) return;
+  const auto* entries = reinterpret_cast<const Elf64_Dyn*>(object.dlpi_addr + dynamic->p_vaddr);
   const auto value = [&](Elf64_Sxword tag) -> uintptr_t {
-    const auto* entry = reinterpret_cast<const Elf64_Dyn*>(object.dlpi_addr + dynamic->p_vaddr);
+    const Elf64_Dyn* entry = entries;
     while (entry->d_tag != DT_NULL && entry->d_tag != tag) ++entry;
     return entry->d_tag == tag ? entry->d_un.d_val : 0;
   };
@@ -59,6 +72,7 @@ void collect(const dl_phdr_info& object, std::string_view symbol, std::vector<Im
   };
   const auto* symbols = reinterpret_cast<const Elf64_Sym*>(address(DT_SYMTAB));
   const auto* names = reinterpret_cast<const char*>(address(DT_STRTAB));
+  if (symbol.starts_with("verbs_") && needs_renamed_libibverbs(entries, names)) return;
   for (const auto& [table, size] : {std::pair(DT_JMPREL, DT_PLTRELSZ), {DT_RELA, DT_RELASZ}}) {
     // The many relative relocations come first, and name no symbol.
     const std::span all(reinterpret_cast<const Elf64_Rela*>(address(table)),

@@ -15,7 +15,7 @@ struct Import {
 };
 
 // The imports of `symbol` by the loaded objects that hold `address`, if that is given, and whose
-// path contains `name`.
+// path contains `name`. Those that lead to a renamed copy of libibverbs are left out.
 std::vector<Import> find_imports(std::string_view symbol, const void* address = nullptr,
                                  std::string_view name = "");
 

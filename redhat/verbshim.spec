@@ -59,7 +59,7 @@ ln -sr %{buildroot}%{_datadir}/verbshim/verbshim.driver %{buildroot}%{_sysconfdi
 %config(noreplace) %{_sysconfdir}/verbshim.conf
 %{_sysconfdir}/libibverbs.d/verbshim.driver
 %{_bindir}/verbshim
-%{_libdir}/libibverbs/libverbshim-rdmav*.so
+%{_libdir}/libibverbs/libverbshim-*.so
 %{_datadir}/verbshim/
 %{_datadir}/bash-completion/completions/verbshim
 %{_mandir}/man1/verbshim.1*

@@ -6,6 +6,8 @@
 #include <link.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <cstring>
 #include <filesystem>
 #include <sstream>
 
@@ -17,7 +19,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kPluginStem = "libverbshim-rdmav";
+constexpr std::string_view kSystemDriverFolder = "/etc/libibverbs.d";
 
 // The C string in `binary` that holds `part`, up to where that starts.
 std::string text_before(const std::string& binary, const std::string& part) {
@@ -66,10 +68,12 @@ Words list_devices() {
   emulate_only(nullptr);
   const Owned<ibv_device*> list(ibv_get_device_list(nullptr), ibv_free_device_list);
   if (!list && errno != ENOSYS) fail("ibv_get_device_list", errno);
-  Words answer{loaded_plugin()};
+  Words answer(1);
   for (ibv_device** device = list.get(); device != nullptr && *device != nullptr; ++device) {
     for (std::string& word : describe(*device)) answer.push_back(std::move(word));
   }
+  // Under `verbshim run`, the plugin may come only when a device is opened.
+  answer[0] = loaded_plugin();
   return answer;
 }
 
@@ -85,20 +89,25 @@ Advice explain_no_devices() {
           "rdma link add rxe0 type rxe netdev eth0"};
 }
 
-// The name that a driver file gives for the plugin, or an empty string.
-std::string configured_driver(const std::string& folder) {
-  std::error_code error;
-  for (const auto& entry : fs::directory_iterator(folder, error)) {
-    const std::string text = entry.is_regular_file(error) ? contents(entry.path()) : "";
-    for (const std::string_view line : settings::split(text, "\n")) {
-      const auto words = settings::split(line, " \t");
-      if (words.size() >= 2 && words[0] == "driver" &&
-          (words[1] == "verbshim" || words[1].ends_with("/libverbshim"))) {
-        return std::string(words[1]);
-      }
-    }
+bool names_plugin(std::string_view driver) {
+  return driver == "verbshim" || driver.ends_with("/libverbshim");
+}
+
+// The name that the environment gives for the plugin, or an empty string.
+std::string driver_in_environment() {
+  const char* list = getenv(drivers_variable());
+  for (const std::string_view driver : settings::split(list != nullptr ? list : "", ":;")) {
+    if (names_plugin(driver)) return std::string(driver);
   }
   return "";
+}
+
+std::string how_to_enable(const Libibverbs& libibverbs, const std::string& for_one) {
+  if (libibverbs.driver_folder == kSystemDriverFolder) {
+    return "Install the package, or a build with the prefix /usr. " + for_one;
+  }
+  const std::string prefix = fs::path(libibverbs.driver_folder).parent_path().parent_path();
+  return for_one + ". For all that use this libibverbs: verbshim enable " + shell_word(prefix);
 }
 
 }  // namespace
@@ -109,12 +118,16 @@ Libibverbs find_libibverbs() {
   if (!library || dlinfo(library.get(), RTLD_DI_LINKMAP, &map) != 0) {
     throw std::runtime_error("cannot find libibverbs.so.1");
   }
+  return inspect_libibverbs(map->l_name);
+}
+
+Libibverbs inspect_libibverbs(const std::string& path) {
   // No call gives these. They are compiled into the names that the library opens.
-  const std::string binary = contents(map->l_name);
-  const std::string provider_name = "/lib%s-rdmav";
+  const std::string binary = contents(path);
+  const std::string provider_name = "lib%s-rdmav";
   const size_t name_at = binary.find(provider_name);
-  Libibverbs found{.path = fs::canonical(map->l_name),
-                   .provider_folder = text_before(binary, provider_name),
+  Libibverbs found{.path = fs::canonical(path),
+                   .provider_folder = text_before(binary, "/" + provider_name),
                    .driver_folder = text_before(binary, "/libibverbs.d") + "/libibverbs.d"};
   if (name_at != std::string::npos) {
     found.private_abi = strtoul(&binary[name_at + provider_name.size()], nullptr, 10);
@@ -129,6 +142,37 @@ std::string own_plugin() {
   }
   throw std::runtime_error("cannot read the plugin " + installed.lexically_normal().string() +
                            "; install verbshim again");
+}
+
+std::string plugin_file(unsigned private_abi) {
+  return std::string(kPluginStem) + std::to_string(private_abi) + ".so";
+}
+
+const char* drivers_variable() {
+  const bool uses_old_name = getenv("RDMAV_DRIVERS") == nullptr && getenv("IBV_DRIVERS") != nullptr;
+  return uses_old_name ? "IBV_DRIVERS" : "RDMAV_DRIVERS";
+}
+
+DriverLine find_driver_line(const std::string& folder) {
+  std::error_code error;
+  for (const auto& entry : fs::directory_iterator(folder, error)) {
+    const std::string text = entry.is_regular_file(error) ? contents(entry.path()) : "";
+    for (const std::string_view line : settings::split(text, "\n")) {
+      const auto words = settings::split(line, " \t");
+      if (words.size() >= 2 && words[0] == "driver" && names_plugin(words[1])) {
+        return {entry.path(), std::string(words[1])};
+      }
+    }
+  }
+  return {};
+}
+
+std::string shell_word(const std::string& text) {
+  const auto is_plain = [](unsigned char c) { return isalnum(c) != 0 || strchr("/._+-", c); };
+  if (std::ranges::all_of(text, is_plain)) return text;
+  std::string quoted = "'";
+  for (const char c : text) quoted += c == '\'' ? "'\\''" : std::string(1, c);
+  return quoted + "'";
 }
 
 void use_own_settings_file() {
@@ -167,26 +211,29 @@ Survey survey(const std::string& device) {
 }
 
 std::string trace_loading(const Libibverbs& libibverbs, std::vector<Advice>& problems) {
-  const std::string otherwise = " For one program, without root: verbshim run -- PROGRAM";
-  const std::string driver = configured_driver(libibverbs.driver_folder);
+  const std::string for_one = "For one program, without root: verbshim run -- PROGRAM";
+  const DriverLine line = find_driver_line(libibverbs.driver_folder);
+  const std::string from_environment = driver_in_environment();
+  const std::string driver = from_environment.empty() ? line.driver : from_environment;
   if (driver.empty()) {
     problems.push_back({"Programs do not load the plugin: no file in " + libibverbs.driver_folder +
                             " has the line 'driver verbshim'.",
-                        "Install the package, or a build with the prefix /usr." + otherwise});
+                        how_to_enable(libibverbs, for_one)});
     return "";
   }
-  const std::string abi = std::to_string(libibverbs.private_abi);
-  std::string path =
-      driver.starts_with('/') ? driver : libibverbs.provider_folder + "/lib" + driver;
-  path += "-rdmav" + abi + ".so";
+  const fs::path folder = driver.starts_with('/') ? fs::path(driver).parent_path().string()
+                                                  : libibverbs.provider_folder;
+  std::string path = folder / plugin_file(libibverbs.private_abi);
   const ChildResult child = in_child([&] {
     load_plugin(path);
     return Words{};
   });
   if (child.error.empty()) return path;
-  problems.push_back({"libibverbs cannot load the plugin: " + child.error + ".",
-                      "Install a verbshim that knows private ABI " + abi + ", or remove " +
-                          libibverbs.driver_folder + "/verbshim.driver." + otherwise});
+  std::string remedy =
+      "Install a verbshim that knows private ABI " + std::to_string(libibverbs.private_abi);
+  remedy += from_environment.empty() ? ", or remove " + line.file + ". " + for_one
+                                     : ", or correct " + std::string(drivers_variable()) + ".";
+  problems.push_back({"libibverbs cannot load the plugin: " + child.error + ".", remedy});
   return "";
 }
 

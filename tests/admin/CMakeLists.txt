@@ -15,6 +15,20 @@ add_test(NAME admin.command COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/command_test.py)
 set_tests_properties(admin.command PROPERTIES LABELS command
                      ENVIRONMENT TEST_BUILD=${PROJECT_BINARY_DIR})
 
+if(TARGET verbshim_models)
+  add_test(NAME admin.settings_status COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/settings_status_test.py)
+  set_tests_properties(admin.settings_status PROPERTIES LABELS command
+                       ENVIRONMENT TEST_BUILD=${PROJECT_BINARY_DIR})
+endif()
+
+# It runs on a model of an adapter, under a second release of rdma-core.
+if(VERBSHIM_OTHER_RDMA_CORES AND TARGET verbshim_models)
+  list(GET VERBSHIM_OTHER_RDMA_CORES -1 newest)
+  add_test(NAME admin.loading COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/loading_test.py)
+  set_tests_properties(admin.loading PROPERTIES LABELS command
+                       ENVIRONMENT "TEST_BUILD=${PROJECT_BINARY_DIR};TEST_RDMA_CORE=${newest}")
+endif()
+
 set(packages ${PROJECT_BINARY_DIR}/packages)
 add_test(NAME admin.packages COMMAND ${PROJECT_SOURCE_DIR}/packaging/build-packages ${packages})
 add_test(NAME admin.clone

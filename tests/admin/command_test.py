@@ -147,7 +147,7 @@ class Run(InFolder):
     def test_options_win_and_other_preloads_stay(self) -> None:
         words = ("run", "--rd", "require", "--", "printenv", "VERBSHIM_RD", "LD_PRELOAD")
         result = verbshim(*words, VERBSHIM_RD="off", LD_PRELOAD="libm.so.6")
-        self.assertRegex(result.stdout, r"^require\nlibm.so.6:/.*/libverbshim-rdmav\d+\.so\n$")
+        self.assertRegex(result.stdout, r"^require\nlibm.so.6:/.*/libverbshim-preload\.so\n$")
 
     def test_a_command_without_its_plugin_says_so(self) -> None:
         result = execute(shutil.copy(COMMAND, self.folder), "run", "--", "true")
@@ -182,7 +182,7 @@ class Install(InFolder):
         self.assertEqual(os.listdir(self.folder), ["opt"])
         prefix = (self.folder / "opt/x").rename(self.folder / "with space")
         maps = execute(prefix / "bin/verbshim", "run", "--", "cat", "/proc/self/maps").stdout
-        self.assertRegex(maps, re.escape(str(prefix)) + r"/.*/libverbshim-rdmav\d+\.so")
+        self.assertRegex(maps, re.escape(str(prefix)) + r"/.*/libverbshim-preload\.so")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 #include "common/settings/resolve.h"
 #include "tools/command_line.h"
+#include "tools/run/enable.h"
 #include "tools/run/run.h"
 
 namespace verbshim::tools {
@@ -42,6 +43,14 @@ CLI::App* add_run(CLI::App& app, RunRequest& request) {
   return command;
 }
 
+Command add_prefix_command(CLI::App& app, const char* name, const char* help,
+                           ExitCode (*execute)(const std::string& prefix)) {
+  const auto prefix = std::make_shared<std::string>();
+  CLI::App* parser = app.add_subcommand(name, help);
+  parser->add_option("PREFIX", *prefix, "Default: the active conda environment.")->type_name("");
+  return {parser, [=] { return execute(*prefix); }};
+}
+
 }  // namespace
 
 void add_run_commands(CLI::App& app, Commands& commands) {
@@ -51,6 +60,9 @@ void add_run_commands(CLI::App& app, Commands& commands) {
     request->command = std::move(words);
   };
   commands.push_back({add_run(app, *request), [=] { return run(*request); }, take_program});
+  commands.push_back(
+      add_prefix_command(app, "enable", "Make a prefix's own libibverbs load the plugin", enable));
+  commands.push_back(add_prefix_command(app, "disable", "Undo enable", disable));
 }
 
 }  // namespace verbshim::tools

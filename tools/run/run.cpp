@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <stdexcept>
 
 #include "tools/installation.h"
@@ -21,15 +22,25 @@ void append_to_list(const char* variable, const std::string& item) {
   setenv(variable, (list.empty() ? item : list + ":" + item).c_str(), 1);
 }
 
-void preload(const std::string& plugin) {
-  if (plugin.find_first_of(":;") != std::string::npos) {
-    throw std::runtime_error("cannot preload " + plugin + ": the loader takes no : or ; in a path");
+void preload(const std::filesystem::path& library) {
+  if (access(library.c_str(), R_OK) != 0) {
+    throw std::runtime_error("cannot read " + library.string() + "; install verbshim again");
   }
-  if (plugin.find(' ') == std::string::npos) return append_to_list("LD_PRELOAD", plugin);
+  if (library.string().find(' ') == std::string::npos) return append_to_list("LD_PRELOAD", library);
   // A space ends an entry of LD_PRELOAD, but not one of LD_LIBRARY_PATH.
-  const size_t slash = plugin.rfind('/');
-  append_to_list("LD_LIBRARY_PATH", plugin.substr(0, slash));
-  append_to_list("LD_PRELOAD", plugin.substr(slash + 1));
+  append_to_list("LD_LIBRARY_PATH", library.parent_path());
+  append_to_list("LD_PRELOAD", library.filename());
+}
+
+// libibverbs loads the drivers of the environment before those of its driver files, so this copy of
+// the plugin wins over an installed one. The preloaded library serves where it loads no driver.
+void offer_plugin(const std::filesystem::path& folder) {
+  if (folder.string().find_first_of(":;") != std::string::npos) {
+    throw std::runtime_error("cannot use the plugin in " + folder.string() +
+                             ": the loader takes no : or ; in a path");
+  }
+  append_to_list(drivers_variable(), folder / "libverbshim");
+  preload(folder / VERBSHIM_PRELOAD_FILE);
 }
 
 }  // namespace
@@ -38,7 +49,7 @@ ExitCode run(const RunRequest& request) {
   try {
     for (const auto& [name, value] : request.variables) setenv(name.c_str(), value.c_str(), 1);
     use_own_settings_file();
-    preload(own_plugin());
+    offer_plugin(std::filesystem::path(own_plugin()).parent_path());
   } catch (const std::exception& error) {
     print_error(error.what());
     return kCannotPrepare;

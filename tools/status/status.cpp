@@ -3,10 +3,13 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <optional>
 
 #include "common/settings/resolve.h"
 #include "tools/features.h"
 #include "tools/installation.h"
+#include "tools/linkage.h"
+#include "tools/output/text.h"
 
 namespace verbshim::tools {
 namespace {
@@ -18,13 +21,6 @@ std::vector<SettingState> describe(const settings::Resolved& resolved) {
                       resolved.origins[states.size()]});
   }
   return states;
-}
-
-void add_once(std::vector<Advice>& problems, const Advice& advice) {
-  const auto same = [&](const Advice& known) {
-    return advice.problem.find(known.problem) != std::string::npos;
-  };
-  if (std::none_of(problems.begin(), problems.end(), same)) problems.push_back(advice);
 }
 
 // Finds out by making an object as `program` would, not by working it out from the settings.
@@ -67,42 +63,113 @@ FeatureState examine(const Feature& feature, const DeviceStatus& status, std::st
   return {feature.key, "off", made ? "the plugin cannot provide it here" : remark};
 }
 
-void find_plugin(const Survey& found, StatusReport& report) {
+void find_plugin(const Survey& found, const Linkage& linkage, StatusReport& report) {
   report.plugin = found.plugin;
   if (!found.plugin.empty()) return;
   const std::string loadable = trace_loading(report.libibverbs, report.problems);
   if (found.devices.empty()) {
     report.plugin = loadable;
   } else if (!loadable.empty()) {
+    std::string claimant = linkage.vendors.empty() ? "a library in this process" : "";
+    for (const std::string& vendor : linkage.vendors) {
+      claimant += (claimant.empty() ? "" : " or ") + vendor;
+    }
     report.problems.push_back(
-        {"libibverbs read no driver file, because a library in this process claims every device.",
+        {"libibverbs read no driver file, because " + claimant + " claims every device.",
          "Start programs with: verbshim run -- PROGRAM"});
   }
 }
 
+// This process has the target's libibverbs by now, but not its C++ library or its search path.
+bool target_can_load_plugin(const Linkage& linkage, StatusReport& report) {
+  const std::string unmet = unmet_need(linkage.binary, linkage.libibverbs, report.plugin);
+  if (unmet.empty()) return true;
+  report.plugin.clear();
+  report.problems.push_back(
+      {"The plugin cannot load among this program's libraries: " + unmet + ".",
+       "Update that library, or build verbshim against it."});
+  return false;
+}
+
+std::optional<Advice> why_no_plugin_can_load(const Linkage& linkage) {
+  switch (linkage.kind) {
+    case Linkage::Kind::not_dynamic:
+      return Advice{linkage.binary + " is not a dynamically linked program for this machine.",
+                    "Link it with the shared libibverbs."};
+    case Linkage::Kind::renamed:
+      return Advice{linkage.binary + " brings a renamed copy of libibverbs, which the plugin " +
+                        "cannot serve: " + linkage.libibverbs + ".",
+                    "Use a build that links libibverbs.so.1."};
+    case Linkage::Kind::not_found:
+      return Advice{linkage.binary + " finds no libibverbs.so.1.", "Install rdma-core."};
+    default:
+      return std::nullopt;
+  }
+}
+
+// Returns the devices on which this process finds what the target would.
+std::vector<Device> examine_loading(const StatusRequest& request, const Linkage& linkage,
+                                    StatusReport& report) {
+  const Survey found = survey(request.device);
+  report.libibverbs = find_libibverbs();
+  report.problems = found.problems;
+  find_plugin(found, linkage, report);
+  const bool has_target = !linkage.binary.empty();
+  if (has_target && !report.plugin.empty() && !target_can_load_plugin(linkage, report)) return {};
+  return found.devices;
+}
+
+void examine_device(const Device& device, const std::string& program, StatusReport& report) {
+  const settings::Resolved resolved = settings::resolve(program, device.name);
+  DeviceStatus state{device, {}, describe(resolved)};
+  for (const Feature& feature : kFeatures) {
+    state.features.push_back(examine(feature, state, program, report));
+  }
+  report.devices.push_back(std::move(state));
+}
+
 }  // namespace
 
+void add_once(std::vector<Advice>& problems, const Advice& advice) {
+  const auto same = [&](const Advice& known) {
+    return advice.problem.find(known.problem) != std::string::npos;
+  };
+  if (std::none_of(problems.begin(), problems.end(), same)) problems.push_back(advice);
+}
+
 ExitCode status(const StatusRequest& request, Format format) {
-  const Survey found = survey(request.device);
-  const settings::Resolved general = settings::resolve(request.program, "");
   StatusReport report;
-  report.libibverbs = find_libibverbs();
+  Linkage linkage;
+  std::optional<Advice> obstacle;
+  if (!request.target.empty()) {
+    const std::string path = find_program(request.target);
+    if (path.empty()) {
+      print_error("there is no program " + request.target);
+      return kNothingThere;
+    }
+    resume_after_restart();
+    linkage = examine_linkage(path);
+    obstacle = why_no_plugin_can_load(linkage);
+    if (!obstacle) restart_with(linkage);
+    report.target = {linkage.binary, linkage.kind == Linkage::Kind::linked};
+  }
+  std::vector<Device> devices;
+  if (obstacle) {
+    report.problems.push_back(*obstacle);
+  } else {
+    devices = examine_loading(request, linkage, report);
+  }
+
+  const settings::Resolved general = settings::resolve(request.program, "");
   report.settings_file = general.file;
   report.settings_file_exists = access(general.file.c_str(), F_OK) == 0;
   report.settings = describe(general);
-  report.problems = found.problems;
-  find_plugin(found, report);
   for (const settings::Problem& problem : general.problems) {
     report.problems.push_back({problem.message, ""});
   }
-  for (const Device& device : found.devices) {
-    DeviceStatus state{device, {}, describe(settings::resolve(request.program, device.name))};
-    for (const Feature& feature : kFeatures) {
-      state.features.push_back(examine(feature, state, request.program, report));
-    }
-    report.devices.push_back(std::move(state));
-  }
+  for (const Device& device : devices) examine_device(device, request.program, report);
   print(report, format);
+  if (!request.target.empty() && report.plugin.empty()) return kFaultFound;
   if (report.devices.empty()) return kNothingThere;
   return report.problems.empty() ? kSuccess : kFaultFound;
 }

@@ -10,13 +10,34 @@ Row row_of(const SettingState& setting) {
   return {setting.key + " = " + setting.value, setting.origin};
 }
 
+void print_settings(const std::vector<SettingState>& settings) {
+  std::vector<Row> rows(settings.size());
+  std::ranges::transform(settings, rows.begin(), row_of);
+  print_table(rows, "  ");
+}
+
+std::vector<Row> summary_of(const StatusReport& report) {
+  const bool has_target = !report.target.binary.empty();
+  std::vector<Row> rows{{"verbshim", VERBSHIM_VERSION}};
+  if (has_target) rows.push_back({"program", report.target.binary});
+  if (!report.libibverbs.path.empty()) {
+    rows.push_back({"libibverbs", describe(report.libibverbs)});
+    if (has_target && !report.target.links_libibverbs) {
+      rows.push_back({"", "It does not link libibverbs, and would find this one at run time."});
+    }
+  }
+  if (report.plugin.empty()) {
+    rows.push_back({"plugin", has_target ? "would not load" : "does not load"});
+  } else {
+    rows.push_back({"plugin", (has_target ? "would load: " : "loads: ") + report.plugin});
+  }
+  return rows;
+}
+
 }  // namespace
 
 void print_text(const StatusReport& report) {
-  print_table({{"verbshim", VERBSHIM_VERSION},
-               {"libibverbs", describe(report.libibverbs)},
-               {"plugin", report.plugin.empty() ? "does not load" : "loads: " + report.plugin}},
-              "");
+  print_table(summary_of(report), "");
   for (const DeviceStatus& status : report.devices) {
     print_heading(describe(status.device));
     std::vector<Row> features;
@@ -33,9 +54,21 @@ void print_text(const StatusReport& report) {
   }
   print_heading("Settings (" + report.settings_file +
                 (report.settings_file_exists ? ")" : " does not exist)"));
-  std::vector<Row> rows(report.settings.size());
-  std::transform(report.settings.begin(), report.settings.end(), rows.begin(), row_of);
-  print_table(rows, "  ");
+  print_settings(report.settings);
+  print_problems(report.problems);
+}
+
+void print_text(const ProcessReport& report) {
+  print_table({{"process", std::to_string(report.pid), report.program}}, "");
+  for (const auto& [device, file, settings] : report.devices) {
+    print_heading(device + ": settings when it was opened (" + file + ")");
+    print_settings(settings);
+  }
+  print_problems(report.problems);
+}
+
+void print_text(const FileReport& report) {
+  print_line(report.path + ": " + (report.problems.empty() ? "no mistake found" : "has mistakes"));
   print_problems(report.problems);
 }
 

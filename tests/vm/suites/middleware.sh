@@ -2,16 +2,9 @@
 # UCX, Open MPI, libfabric and rdma-core's Python suite, as Debian ships them.
 
 source "$SOURCE/tests/vm/suites/common.sh"
-
-export UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=rxe0:1 UCX_IB_GID_INDEX=1
-export FI_PROVIDER=verbs,ofi_rxm
-# Soft-RoCE needs these with or without the plugin: UCX's UD hangs, and rxm's CQ is too large.
-export UCX_UD_VERBS_ETH_DGID_CHECK=n
-export FI_UNIVERSE_SIZE=4 FI_OFI_RXM_MSG_RX_SIZE=128 FI_OFI_RXM_MSG_TX_SIZE=128
+source "$SOURCE/tests/vm/suites/mpi.sh"
 
 readonly RXM_PINGPONG=(fi_pingpong -p 'verbs;ofi_rxm' -e rdm -c -I 100 -S 4096)
-readonly OVER_UCX=(--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any)
-readonly OVER_RXM=(--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include 'verbs;ofi_rxm')
 
 ucx_perftest_over_rc() {
   export VERBSHIM_LOG=info
@@ -20,20 +13,6 @@ ucx_perftest_over_rc() {
   wait_server
   expect_emulation "$EMULATED_SRQ"
   refute_log client 'UCX +(WARN|ERROR)'
-}
-
-mpi_job() {
-  mpirun --allow-run-as-root --oversubscribe --bind-to none -np 4 --tag-output \
-    --mca mpi_yield_when_idle 1 --mca btl self "$@" \
-    "$BUILD/tests/vm/mpi_alltoall" "$(full_or_short 10 2)" &>"$LOGS/job.log"
-  expect_log job '4 ranks, [0-9]+ exchanges, 0 wrong words'
-  refute_log job 'UCX +(WARN|ERROR)|verbshim: (warn|error)'
-}
-
-mpi_job_on_emulated_srq() {
-  local rank
-  VERBSHIM_LOG=info no_srq mpi_job "$@"
-  for rank in 0 1 2 3; do expect_log job ",$rank\]<stderr>:${EMULATED_SRQ#^}"; done
 }
 
 # A program that shares a receive queue is offered XRC only if it asks for it.

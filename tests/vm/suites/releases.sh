@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# The same build of the plugin under the releases of rdma-core in GUEST_RDMA_CORES, and under
-# the libfabric in GUEST_LIBFABRIC.
+# The same build of the plugin under the releases of rdma-core in GUEST_RDMA_CORES, under
+# the libfabric in GUEST_LIBFABRIC, and under the Open MPI in GUEST_CONDA_MPI.
 # In the short form, only the last gets every check.
 
 source "$SOURCE/tests/vm/suites/common.sh"
@@ -17,18 +17,11 @@ rd_and_xrc() {
   xrc_pair ibv_xsrq_pingpong "${RXE0_PINGPONG[@]}" -n 100
 }
 
-enable_in() {
-  local plugins
-  mapfile -t plugins < <(find /usr/lib/*/libibverbs -name 'libverbshim-*')
-  ln -s "${plugins[@]}" "$1/lib/libibverbs/"
-  cp "$DRIVER_FILE" "$1/etc/libibverbs.d/"
-}
-
 # This release cannot connect over XRC on any adapter. Its package has no fi_pingpong.
 new_libfabric_asks_for_xrc() {
   local pingpong=(env "LD_LIBRARY_PATH=$GUEST_LIBFABRIC/lib" fi_pingpong -p 'verbs;ofi_rxm' -e rdm
     -c -I 100 -S 4096)
-  enable_in "$GUEST_LIBFABRIC"
+  verbshim enable "$GUEST_LIBFABRIC"
   export FI_PROVIDER=verbs,ofi_rxm FI_OFI_RXM_USE_SRX=1 FI_VERBS_PREFER_XRC=1
   export FI_UNIVERSE_SIZE=4 FI_OFI_RXM_MSG_RX_SIZE=128 FI_OFI_RXM_MSG_TX_SIZE=128
   VERBSHIM_LOG=info no_srq pair "$RXE0" "${pingpong[@]}"
@@ -45,7 +38,7 @@ check_release() {
   local prefix=$1 name=${1##*/}
   # shellcheck disable=SC2034  # with_drivers reads it.
   local PATH=$prefix/bin:$PATH DRIVER_FOLDER=$prefix/etc/libibverbs.d
-  enable_in "$prefix"
+  verbshim enable "$prefix" >/dev/null || fail "cannot enable the plugin in $prefix"
 
   check "$name-is-in-use" uses_own_libibverbs "$prefix"
   if [[ -n ${GUEST_FULL:-} || $prefix == "${prefixes[-1]}" ]]; then
@@ -59,3 +52,4 @@ check_release() {
 IFS=: read -ra prefixes <<<"$GUEST_RDMA_CORES"
 for prefix in "${prefixes[@]}"; do check_release "$prefix"; done
 check libfabric-2.6-asks-for-xrc new_libfabric_asks_for_xrc
+source "$SOURCE/tests/vm/suites/conda_mpi.sh"
