@@ -2,9 +2,9 @@
 
 #include <dirent.h>
 #include <sched.h>
+#include <sys/syscall.h>
 
 #include <array>
-#include <csignal>
 #include <cstring>
 #include <memory>
 #include <vector>
@@ -45,7 +45,7 @@ std::vector<ProgramThread> program_threads() {
   while (const dirent* entry = folder ? readdir(folder.get()) : nullptr) {
     const auto id = static_cast<pid_t>(strtol(entry->d_name, nullptr, 10));
     // With the /proc of another PID namespace, these numbers would name strangers.
-    if (id <= 0 || tgkill(getpid(), id, 0) != 0) continue;
+    if (id <= 0 || syscall(SYS_tgkill, getpid(), id, 0) != 0) continue;
     const CpuSet allowed = cpus_of(id);
     threads.push_back({allowed, allowed.count() == 1 && is_running(entry->d_name)});
   }
