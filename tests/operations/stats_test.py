@@ -83,7 +83,9 @@ class Stats(unittest.TestCase):
         pids = [self.start(b"app", b"dev0", b"dev1") for _ in range(2)]
         found = samples(self.metrics())
         for pid in pids:
-            self.assertEqual(found[f'verbshim_members{{pid="{pid}",program="app",device="dev1"}}'], 11)
+            self.assertEqual(
+                found[f'verbshim_members{{pid="{pid}",program="app",device="dev1"}}'], 11
+            )
 
     def test_names_stay_text(self) -> None:
         pid = self.start(b'a"} 1\nforged{b="\\\xff\xc3\xa9\xed\xa0\x80', b"d\xfe", b"d\xfd")
