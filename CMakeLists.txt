@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.20)
-project(verbshim VERSION 0.1.0 LANGUAGES C CXX
+project(verbshim VERSION 0.2.0 LANGUAGES C CXX
         DESCRIPTION "SRQ, XRC and reliable datagrams for RDMA adapters that lack them")
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -37,3 +37,22 @@ hardened_flags() {
     DEB_BUILD_MAINT_OPTIONS=hardening=+all DEB_BUILD_PATH=$1 dpkg-buildflags --get "$variable"
   done | paste -sd ' '
 }
+
+# build_deb NAME and build_rpm NAME build $WORK/NAME.tar.gz, under $WORK/deb and $WORK/rpm.
+build_deb() (
+  mkdir "$WORK/deb" && tar -C "$WORK/deb" -xf "$WORK/$1.tar.gz" && cd "$WORK/deb/$1" &&
+    dpkg-buildpackage --no-sign --jobs=auto
+)
+
+# This host has no RPM database to find build dependencies in, and no RPM hardening flags.
+# With the .deb's flags and generator, the compiler cache already holds every object.
+build_rpm() {
+  local tree=$WORK/rpm/$1
+  tar -C "$WORK" -xf "$WORK/$1.tar.gz" --strip-components 2 "$1/redhat/verbshim.spec" || return
+  CMAKE_GENERATOR=Ninja rpmbuild -ba --nodeps "$WORK/verbshim.spec" \
+    --define "_topdir $WORK/rpm" --define "_builddir $WORK/rpm" --define "_sourcedir $WORK" \
+    --define "_dbpath $WORK/rpm/database" --define "_build_id_links none" \
+    --define "packager $(sed -n 's/^Maintainer: //p' "$SOURCE/debian/control")" \
+    --define "optflags $(hardened_flags "$tree" CXXFLAGS CPPFLAGS)" \
+    --define "build_ldflags $(hardened_flags "$tree" LDFLAGS)"
+}

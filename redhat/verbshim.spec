@@ -1,5 +1,5 @@
 Name: verbshim
-Version: 0.1.0
+Version: 0.2.0
 Release: 1%{?dist}
 Summary: SRQ, XRC and reliable datagrams for RDMA adapters that lack them
 Group: System/Libraries
@@ -52,10 +52,11 @@ chmod 755 %{buildroot}%{_libdir}/libibverbs/*.so
 mkdir -p %{buildroot}%{_datadir}/verbshim
 mv %{buildroot}%{_sysconfdir}/libibverbs.d/verbshim.driver %{buildroot}%{_datadir}/verbshim/
 ln -sr %{buildroot}%{_datadir}/verbshim/verbshim.driver %{buildroot}%{_sysconfdir}/libibverbs.d/
+cp %{buildroot}%{_sysconfdir}/verbshim.conf %{buildroot}%{_datadir}/verbshim/
 
 %files
 %license LICENSE
-%doc README.md docs
+%doc CHANGELOG.md README.md docs
 %config(noreplace) %{_sysconfdir}/verbshim.conf
 %{_sysconfdir}/libibverbs.d/verbshim.driver
 %{_bindir}/verbshim
@@ -67,5 +68,8 @@ ln -sr %{buildroot}%{_datadir}/verbshim/verbshim.driver %{buildroot}%{_sysconfdi
 %{_mandir}/man7/verbshim.7*
 
 %changelog
+* Tue Dec 29 2026 verbshim maintainers <maintainers@verbshim.example> - 0.2.0-1
+- New release: see CHANGELOG.md.
+
 * Fri Dec 25 2026 verbshim maintainers <maintainers@verbshim.example> - 0.1.0-1
 - First release.

@@ -44,5 +44,5 @@ foreach(architecture arm64 ppc64el)
   set_tests_properties(admin.${architecture} PROPERTIES LABELS architectures)
 endforeach()
 
-verbshim_guest_test(admin guest.sh)
+verbshim_guest_test(admin suite.sh)
 set_tests_properties(guest.admin PROPERTIES FIXTURES_REQUIRED packages)
