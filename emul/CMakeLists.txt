@@ -2,14 +2,18 @@ add_library(verbshim_emul STATIC
   device/address.cpp
   device/capabilities.cpp
   device/device.cpp
+  device/device_ops.cpp
   device/loopback.cpp
   device/rdma_cm.cpp
+  device/standby_device.cpp
   context/async_events.cpp
+  context/memory_mirror.cpp
   context/regions.cpp
   progress/backing_cq.cpp
   progress/completion_queue.cpp
   progress/cq_notifier.cpp
   progress/engine.cpp
+  progress/fallback_event.cpp
   progress/growable_cq.cpp
   progress/reactor.cpp
   qp/inline_sender.cpp
@@ -47,11 +51,13 @@ add_library(verbshim_emul STATIC
   transport/frame_slab.cpp
   transport/frame_writer.cpp
   transport/grh.cpp
+  transport/path_table.cpp
   transport/raw_receiver.cpp
   transport/raw_sender.cpp
   transport/rendezvous.cpp
   transport/rx_flow_table.cpp
   transport/send_queue.cpp
+  transport/standby_keys.cpp
   transport/transport.cpp
   transport/tx_flow_acks.cpp
   transport/tx_flow_table.cpp
@@ -63,6 +69,7 @@ add_library(verbshim_emul STATIC
   pool/frame_balancer.cpp
   pool/frame_supply.cpp
   pool/linger.cpp
+  pool/path_monitor.cpp
   pool/pool.cpp
   pool/slot_arbiter.cpp
   pool/watchdog.cpp

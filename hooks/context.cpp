@@ -5,28 +5,6 @@
 namespace verbshim {
 namespace {
 
-// Stands in for an op that the vendor lacks, as libibverbs' own defaults do.
-template <typename Result, typename... Parameters>
-void default_to_unsupported(Result (*&op)(Parameters...)) {
-  op = [](Parameters...) -> Result {
-    if constexpr (std::is_pointer_v<Result>) {
-      errno = EOPNOTSUPP;
-      return nullptr;
-    } else if constexpr (!std::is_void_v<Result>) {
-      return errno = EOPNOTSUPP;
-    }
-  };
-}
-
-DeviceOps unsupported_ops() {
-  DeviceOps ops;
-#define VERBSHIM_DEFAULT(name, result, parameters) default_to_unsupported(ops.name);
-  VERBSHIM_OPS(VERBSHIM_DEFAULT)
-#undef VERBSHIM_DEFAULT
-  ops.query_qp_data_in_order = [](ibv_qp*, ibv_wr_opcode, uint32_t) { return 0; };
-  return ops;
-}
-
 DeviceOps control_hooks(const Options& options) {
   DeviceOps ops;
   if (options.rd != RdMode::off) add_ah_hooks(ops);
@@ -60,7 +38,7 @@ bool pool_suits(const Device& device) {
 }  // namespace
 
 Context::Context(const Platform& provider, ibv_context* context, Options options)
-    : ctx(context, unsupported_ops(), std::move(options)), platform(provider) {}
+    : ctx(context, DeviceOps::unsupported(), std::move(options)), platform(provider) {}
 
 void Context::set_ops(const DeviceOps& ops) {
   ibv_context* context = ctx.device.context();
@@ -70,10 +48,7 @@ void Context::set_ops(const DeviceOps& ops) {
 }
 
 void Context::adopt(const DeviceOps& vendor_ops) {
-#define VERBSHIM_ADOPT(name, result, parameters) \
-  if (vendor_ops.name != nullptr) ctx.device.ops.name = vendor_ops.name;
-  VERBSHIM_OPS(VERBSHIM_ADOPT)
-#undef VERBSHIM_ADOPT
+  ctx.device.ops.adopt(vendor_ops);
   posts_sends_ = posts_sends_ || vendor_ops.post_send != nullptr;
   has_every_op_ =
       has_every_op_ || (vendor_ops.create_cq_ex != nullptr && vendor_ops.create_qp_ex != nullptr &&

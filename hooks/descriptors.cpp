@@ -89,13 +89,12 @@ ssize_t hooked_read(int fd, void* buffer, size_t length) {
       return events->read(*static_cast<ib_uverbs_async_event_desc*>(buffer));
     }
   }
-  const ssize_t result = read(fd, buffer, length);
-  if (length == sizeof(ib_uverbs_comp_event_desc) && result == static_cast<ssize_t>(length)) {
-    uint64_t cq_address = 0;
-    memcpy(&cq_address, buffer, length);
-    BackingCq::forward(cq_address);
-    memcpy(buffer, &cq_address, length);
-  }
+  if (length != sizeof(ib_uverbs_comp_event_desc)) return read(fd, buffer, length);
+  uint64_t cq_address = 0;
+  ssize_t result = read(fd, &cq_address, length);
+  if (result < 0 && errno == EIO) result = FallbackEvent::read(fd, cq_address);
+  if (result == static_cast<ssize_t>(length)) BackingCq::forward(cq_address);
+  if (result > 0) memcpy(buffer, &cq_address, result);
   return result;
 }
 

@@ -25,11 +25,24 @@ Region describe(Kind kind, void* base, uint64_t iova, uint64_t length, unsigned 
           .mr = nullptr,
           .kind = kind,
           .writable = (access & IBV_ACCESS_LOCAL_WRITE) != 0,
-          .on_demand = on_demand};
+          .on_demand = on_demand,
+          .rkey = 0,
+          .access = access,
+          .dmabuf = nullptr};
+}
+
+// If this fails, the region works on the program's own device and on no standby.
+void keep_dmabuf(const ibv_pd* pd, Region& region, int fd, uint64_t offset) {
+  if (Context::of(pd->context).ctx.options.pool_standby.empty()) return;
+  attempt([&] {
+    region.dmabuf = std::make_shared<Region::Dmabuf>(
+        Region::Dmabuf{Descriptor(fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1)), offset});
+  });
 }
 
 int record(ibv_mr* mr, ibv_pd* pd, Region region) {
   region.key = mr->lkey;
+  region.rkey = mr->rkey;
   region.pd = pd->handle;
   region.mr = mr;
   return returning_errno([&] { Context::of(pd->context).ctx.regions.add(region); });
@@ -61,15 +74,20 @@ ibv_mr* reg_mr_ex(ibv_pd* pd, MrInitAttr* attr) {
   const uint64_t iova = (attr->comp_mask & MrInitAttr::kHasIova) != 0
                             ? attr->iova
                             : reinterpret_cast<uintptr_t>(attr->addr);
-  const Region region =
-      describe(in_host ? Kind::host : Kind::device, attr->addr, iova, attr->length, attr->access);
+  Region region = describe(in_host ? Kind::host : Kind::device, in_host ? attr->addr : nullptr,
+                           iova, attr->length, attr->access);
+  if ((attr->comp_mask & MrInitAttr::kHasFd) != 0) {
+    keep_dmabuf(pd, region, attr->fd,
+                (attr->comp_mask & MrInitAttr::kHasFdOffset) != 0 ? attr->fd_offset : 0);
+  }
   return registered(vendor_of(pd).reg_mr_ex(pd, attr), pd, region);
 }
 
 ibv_mr* reg_dmabuf_mr(ibv_pd* pd, uint64_t offset, size_t length, uint64_t iova, int fd,
                       int access) {
-  return registered(vendor_of(pd).reg_dmabuf_mr(pd, offset, length, iova, fd, access), pd,
-                    describe(Kind::device, nullptr, iova, length, access));
+  Region region = describe(Kind::device, nullptr, iova, length, access);
+  keep_dmabuf(pd, region, fd, offset);
+  return registered(vendor_of(pd).reg_dmabuf_mr(pd, offset, length, iova, fd, access), pd, region);
 }
 
 ibv_mr* reg_dm_mr(ibv_pd* pd, ibv_dm* dm, uint64_t offset, size_t length, unsigned access) {
@@ -102,6 +120,10 @@ bool withdraw(ibv_mr* mr, Region& region) {
     state.ctx.poll_contexts.quiesce([](PollContext& polling) { polling.engine->progress(); });
   });
   state.ctx.regions.remove(mr->lkey, mr);
+  returning_errno([&] {
+    if (state.ctx.options.pool_standby.empty()) return;
+    if (const std::shared_ptr<Pool> pool = state.pool.existing()) pool->withdraw(region);
+  });
   return true;
 }
 
@@ -127,11 +149,13 @@ int rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* address, size_t length, in
   const int changed = error == 0 ? flags : 0;
   if ((changed & IBV_REREG_MR_CHANGE_TRANSLATION) != 0) {
     region.base = static_cast<std::byte*>(address);
+    region.dmabuf = nullptr;
     region.iova = reinterpret_cast<uintptr_t>(address);
     region.length = length;
     region.kind = kind_at(address, length, region.on_demand);
   }
   if ((changed & IBV_REREG_MR_CHANGE_ACCESS) != 0) {
+    region.access = access;
     region.writable = (access & IBV_ACCESS_LOCAL_WRITE) != 0;
   }
   if (known) record(mr, (changed & IBV_REREG_MR_CHANGE_PD) != 0 ? pd : mr->pd, region);

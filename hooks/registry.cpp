@@ -65,6 +65,10 @@ void vendor_set_ops(const Platform& platform, ibv_context* context, const Device
   const int saved_errno = errno;
   Context* state = nullptr;
   const int error = returning_errno([&] {
+    if (DeviceOps* standby = StandbyDevice::ops_being_collected()) {
+      standby->adopt(ops);
+      return Registry::instance().note_unhooked(context->cmd_fd);
+    }
     state = Registry::instance().find(context);
     if (state != nullptr) return state->adopt(ops);
     Options options = load_options(context->device->name);

@@ -64,8 +64,7 @@ void tell_gid(CmId& request) {
 }
 
 std::optional<ibv_sa_path_rec> find_return_path(const Device& device, const Route& route) {
-  if (!route.is_infiniband ||
-      memcmp(route.local.bytes.data(), route.remote.bytes.data(), kPrefixBytes) == 0) {
+  if (memcmp(route.local.bytes.data(), route.remote.bytes.data(), kPrefixBytes) == 0) {
     return std::nullopt;
   }
   CmChannel channel;

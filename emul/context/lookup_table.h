@@ -33,6 +33,15 @@ class LookupTable : NonCopyable {
     }
   }
 
+  template <typename Predicate>
+  [[nodiscard]] const Record* find_if(Predicate matches) const {
+    for (const auto& slot : current_.load(std::memory_order_acquire)->slots) {
+      const Record* record = slot.load(std::memory_order_acquire);
+      if (record != nullptr && record != &erased_ && matches(*record)) return record;
+    }
+    return nullptr;
+  }
+
   // For readers that are not engines.
   bool copy(Key key, Record& out) {
     const Guard guard(writer_);

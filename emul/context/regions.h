@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/descriptor.h"
 #include "emul/context/lookup_table.h"
 
 namespace verbshim {
@@ -28,6 +29,12 @@ struct Region {
     mutable std::atomic<Kind> kind_;
   };
 
+  // With this, a standby can register the memory after the program has closed its own descriptor.
+  struct Dmabuf {
+    Descriptor file;
+    uint64_t offset;
+  };
+
   // Whether the CPU can read both ends of the range. It asks the kernel, so nothing faults.
   static bool is_readable(const void* base, uint64_t length);
 
@@ -40,6 +47,9 @@ struct Region {
   SharedKind kind;
   bool writable;
   bool on_demand;
+  uint32_t rkey;
+  unsigned access;                       // The IBV_ACCESS_* flags.
+  std::shared_ptr<const Dmabuf> dmabuf;  // Kept only with pool_standby.
 
   [[nodiscard]] bool covers(const ibv_sge& sge, uint32_t bytes) const {
     const uint64_t offset = sge.addr - iova;
@@ -65,6 +75,14 @@ class Regions {
   bool copy(uint32_t lkey, Region& out) { return table_.copy(lkey, out); }
 
   // The rest is for engines, under their lock.
+
+  [[nodiscard]] const Region* find(uint32_t lkey) const { return table_.find(lkey); }
+  [[nodiscard]] const Region* find_remote(uint32_t rkey) const {
+    const auto has_it = [rkey](const Region& region) { return region.rkey == rkey; };
+    // Most devices give a region one key for both uses.
+    const Region* likely = table_.find(rkey);
+    return likely != nullptr && has_it(*likely) ? likely : table_.find_if(has_it);
+  }
 
   // Where the first `bytes` of an SGE are, or null if the CPU may not touch them.
   [[nodiscard]] std::byte* locate(const ibv_sge& sge, uint32_t bytes, uint32_t pd,

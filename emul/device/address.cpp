@@ -141,6 +141,18 @@ bool Ip::is_link_local() const { return bytes[0] == 0xfe && (bytes[1] & 0xc0) ==
 
 bool Ip::is_multicast() const { return is_v4() ? (bytes[12] & 0xf0) == 0xe0 : bytes[0] == 0xff; }
 
+bool Ip::is_unicast() const {
+  constexpr uint8_t kLoopbackNetwork = 127;
+  if (is_multicast()) return false;
+  if (is_v4()) return bytes[12] != 0 && bytes[12] != kLoopbackNetwork;
+  return std::any_of(bytes.begin(), bytes.end() - 1, [](uint8_t byte) { return byte != 0; });
+}
+
+bool is_allowed(const Options& options, const Ip& address) {
+  const auto holds_it = [&](const Subnet& subnet) { return address.within(subnet); };
+  return options.pool_allow.empty() || std::ranges::any_of(options.pool_allow, holds_it);
+}
+
 bool Ip::within(const Subnet& subnet) const {
   for (unsigned bit = 0; bit < std::min(subnet.bits, 128U); ++bit) {
     if (((bytes[bit / 8] ^ subnet.address[bit / 8]) & (0x80U >> (bit % 8))) != 0) return false;
@@ -213,6 +225,33 @@ Route infiniband_loopback_route(const Device& device, uint8_t port, int gid_inde
   Route route{.local = Ip::of(gid), .remote = Ip::of(gid), .is_infiniband = true};
   check(ibv_query_pkey(device.context(), port, 0, &route.pkey));
   return route;
+}
+
+std::vector<Route> own_routes(const Device& device) {
+  std::vector<Route> routes;
+  const bool uses_gids = is_infiniband(device);
+  if (!uses_gids && !device.is_iwarp()) {
+    for (const ibv_gid_entry& entry : gid_table(device)) {
+      if (entry.gid_type == IBV_GID_TYPE_ROCE_V2)
+        routes.push_back({Ip::of(entry.gid), Ip::of(entry.gid), entry.ndev_ifindex});
+    }
+    return routes;
+  }
+  for (uint8_t port = 1; port != 0 && port <= device.limits().phys_port_cnt; ++port) {
+    std::ranges::copy(uses_gids ? std::vector{infiniband_loopback_route(device, port)}
+                                : iwarp_loopback_routes(device, port),
+                      std::back_inserter(routes));
+  }
+  return routes;
+}
+
+bool is_up(const Device& device) {
+  for (uint8_t port = 1; port != 0 && port <= device.limits().phys_port_cnt; ++port) {
+    ibv_port_attr attr{};
+    if (ibv_query_port(device.context(), port, &attr) == 0 && attr.state == IBV_PORT_ACTIVE)
+      return true;
+  }
+  return false;
 }
 
 std::vector<ibv_gid_entry> gid_table(const Device& device) {

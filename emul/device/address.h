@@ -20,10 +20,15 @@ struct Ip {
   [[nodiscard]] bool is_v4() const;
   [[nodiscard]] bool is_link_local() const;
   [[nodiscard]] bool is_multicast() const;
+  // Whether another host could have it: it is no group, no wildcard and no loopback address.
+  [[nodiscard]] bool is_unicast() const;
   [[nodiscard]] bool within(const Subnet& subnet) const;
   [[nodiscard]] sockaddr_storage socket_address(uint16_t port, uint32_t interface) const;
   [[nodiscard]] std::string text() const;
 };
+
+// Whether pool_allow admits the address.
+bool is_allowed(const Options& options, const Ip& address);
 
 // The two ends of a way to a peer. What lies between is for each end's kernel to find.
 struct Route {
@@ -35,6 +40,16 @@ struct Route {
 
   [[nodiscard]] bool has_ends_of(const Route& other) const {
     return local == other.local && remote == other.remote;
+  }
+};
+
+// A route, and the local device that it starts from.
+struct RailPath {
+  uint8_t rail = 0;  // Zero is the program's own device, and the standbys follow.
+  Route route;
+
+  bool operator==(const RailPath& other) const {
+    return rail == other.rail && route.has_ends_of(other.route);
   }
 };
 
@@ -62,6 +77,11 @@ Route infiniband_loopback_route(const Device& device, uint8_t port, int gid_inde
 
 // From each IPv4 address of the interface behind an iWARP port to itself.
 std::vector<Route> iwarp_loopback_routes(const Device& device, uint8_t port);
+
+// From each address of the device that the RDMA CM can use to itself.
+std::vector<Route> own_routes(const Device& device);
+// Whether the device still answers, and has an active port.
+bool is_up(const Device& device);
 
 // The valid entries of every port's GID table.
 std::vector<ibv_gid_entry> gid_table(const Device& device);

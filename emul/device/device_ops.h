@@ -11,12 +11,15 @@ struct MrInitAttr {
   static constexpr uint64_t kHasIova = 1 << 0;
   static constexpr uint64_t kHasAddress = 1 << 1;
   static constexpr uint64_t kHasFd = 1 << 2;
+  static constexpr uint64_t kHasFdOffset = 1 << 3;
 
   size_t length;
   int access;
   uint64_t comp_mask;
   uint64_t iova;
   void* addr;
+  int fd;
+  uint64_t fd_offset;
 };
 
 // The verbs that the plugin calls or replaces: X(name, result, parameters).
@@ -83,6 +86,11 @@ struct DeviceOps {
 #define VERBSHIM_DECLARE_OP(name, result, parameters) result(*name) parameters = nullptr;
   VERBSHIM_OPS(VERBSHIM_DECLARE_OP)
 #undef VERBSHIM_DECLARE_OP
+
+  // A table in which each verb fails, as libibverbs' own defaults do.
+  static DeviceOps unsupported();
+  // Takes the verbs that `vendor` has.
+  void adopt(const DeviceOps& vendor);
 };
 
 }  // namespace verbshim

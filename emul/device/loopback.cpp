@@ -50,17 +50,18 @@ Owned<ibv_qp> flush_a_receive(const Device& device, ibv_pd* pd, ibv_cq* cq, uint
   return qp;
 }
 
-Loopback::Loopback(const Device& device, ibv_pd* pd, ibv_cq* send_cq, ibv_cq* recv_cq)
+Loopback::Loopback(const Device& device, ibv_pd* pd, ibv_cq* send_cq, ibv_cq* recv_cq,
+                   uint8_t ack_timeout)
     : device_(device), receiver_(create_qp(device, pd, send_cq, recv_cq)) {
   if (device.is_iwarp()) {
     sender_ = create_qp(device, pd, send_cq, send_cq);
     connect_through_cm();
   } else {
-    connect_to_itself();
+    connect_to_itself(ack_timeout);
   }
 }
 
-void Loopback::connect_to_itself() {
+void Loopback::connect_to_itself(uint8_t ack_timeout) {
   const std::vector<ibv_gid_entry> gids = gid_table(device_);
   const auto rank = [this](const ibv_gid_entry& entry) {
     ibv_port_attr port{};
@@ -89,7 +90,7 @@ void Loopback::connect_to_itself() {
                        IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
                            IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
   attr.qp_state = IBV_QPS_RTS;
-  attr.timeout = 17;
+  attr.timeout = ack_timeout;
   attr.retry_cnt = 7;
   attr.rnr_retry = 7;
   check(device_.modify(receiver_.get(), attr,

@@ -18,13 +18,18 @@ class Loopback {
  public:
   static constexpr int kDepth = 32;
 
-  Loopback(const Device& device, ibv_pd* pd, ibv_cq* send_cq, ibv_cq* recv_cq);
+  // RC ack time-outs, as powers of two of 4.096 us. A send fails after eight of them.
+  static constexpr uint8_t kLongTimeout = 17;
+  static constexpr uint8_t kShortTimeout = 14;
+
+  Loopback(const Device& device, ibv_pd* pd, ibv_cq* send_cq, ibv_cq* recv_cq,
+           uint8_t ack_timeout = kLongTimeout);
 
   [[nodiscard]] ibv_qp* sender() const { return sender_ ? sender_.get() : receiver_.get(); }
   [[nodiscard]] ibv_qp* receiver() const { return receiver_.get(); }
 
  private:
-  void connect_to_itself();
+  void connect_to_itself(uint8_t ack_timeout);
   void connect_through_cm();
 
   const Device& device_;

@@ -37,23 +37,26 @@ void Acceptor::on_request(const CmEvent& event) {
       id = {};
     });
   }
-  const bool is_ours = cache_.manager.unlocked([&] { return is_meant_for(ctx_.device, id); });
   const auto hello = wire::parse<wire::Hello>(event.data());
   if (!hello) return cache_.manager.unlocked([&] { std::exchange(id, {}).reject({}); });
 
-  Connection& request = cache_.add();
+  const std::optional<uint8_t> rail = cache_.manager.unlocked([&] { return find_rail(id); });
+  Connection& request = cache_.add(rail.value_or(0));
   request.id = std::move(id);
   request.id.set_owner(request.key);
-  request.route = request.id.route();
+  request.route = request.path.route = request.id.route();
   request.hello = *hello;
+  const bool is_rerouted =
+      hello->max_version >= 2 && (hello->features & wire::Hello::kRerouted) != 0;
+  const bool is_ours = rail && (is_rerouted ? identify(request) : *rail == 0);
   request.direct = hello->direct != 0;
   request.version = std::min(hello->max_version, wire::kMaxVersion);
-  if (request.version >= 2) request.features = hello->features & wire::kFeatures;
+  if (request.version >= 2) request.features = hello->features & request.usable_features();
   request.raw =
       hello->direct == wire::Hello::kRawConnection && (request.features & wire::kRaw) != 0;
   request.rdma_qkey = hello->qkey;
   request.peer_pool = hello->pool;
-  request.peer_reads = std::min(event.peer_initiator_depth, cache_.max_reads());
+  request.peer_reads = std::min(event.peer_initiator_depth, request.max_reads());
   request.since = Clock::now() - time_waited(*hello);
   // An answer of busy, within the peer's time-out, tells it that this end lives.
   request.deadline = Clock::now() + timeout_of(*hello) / 2;
@@ -72,16 +75,37 @@ void Acceptor::on_request(const CmEvent& event) {
   cache_.destroy_now(request);
 }
 
+std::optional<uint8_t> Acceptor::find_rail(const CmId& request) const {
+  for (size_t rail = 0; rail <= cache_.standbys.size(); ++rail) {
+    if (is_meant_for(cache_.device_of(rail), request)) return rail;
+  }
+  return std::nullopt;
+}
+
+// Gives a rerouted request the addresses of the programs, or returns false if it has no claim to
+// any.
+bool Acceptor::identify(Connection& request) {
+  uint64_t& known_pool = request.hello.known_pool;
+  const PeerHost* host = transport_.paths.identify(known_pool & ~uint64_t{1}, request.path);
+  if (host == nullptr) {
+    log(LogLevel::info,
+        "%s: refused %s, which is no standby of a known peer's that pool_allow admits",
+        ctx_.device.name(), request.route.remote.text().c_str());
+    return false;
+  }
+  request.route = host->first().route;
+  known_pool = (known_pool & 1) != 0 ? cache_.pool_id : 0;
+  return true;
+}
+
 wire::Answer Acceptor::answer_for(Connection& request) {
   const wire::Hello& hello = request.hello;
   if (request.version < std::max(hello.min_version, wire::kMinVersion))
     return {.status = wire::Status::bad_version};
   RxEndpoint* target = transport_.rx_flows.find(hello.service, hello.target);
   if (target == nullptr) return {.status = wire::Status::gone};
-  const std::vector<Subnet>& allowed = ctx_.options.pool_allow;
-  const auto holds_peer = [&](const Subnet& subnet) { return request.route.remote.within(subnet); };
   if (hello.depth < wire::kMinDepth || hello.depth > wire::kMaxDepth ||
-      (!allowed.empty() && std::ranges::none_of(allowed, holds_peer))) {
+      !is_allowed(ctx_.options, request.route.remote)) {
     log(LogLevel::info, "%s: refused %s, which pool_allow does not admit", ctx_.device.name(),
         request.route.remote.text().c_str());
     return {.status = wire::Status::denied};
@@ -117,7 +141,7 @@ bool Acceptor::is_redundant(const Connection& request) {
   const uint64_t peer = request.peer_pool;
   for (Connection& other : cache_.all()) {
     if (&other == &request || other.direct || other.is_closing() ||
-        !other.route.has_ends_of(request.route))
+        !other.route.has_ends_of(request.route) || other.path != request.path)
       continue;
     if (other.initiator != nullptr && other.initiator->peer.pool == peer &&
         peer != cache_.pool_id) {
@@ -150,6 +174,7 @@ void Acceptor::accept(Connection& request, Time now) {
   if (request.direct)
     request.target = transport_.rx_flows.find(request.hello.service, request.hello.target);
   request.access = answer.access;
+  if (request.direct) cache_.fence(request, request.hello.source_incarnation, request.hello.target);
   request.since = now;
   request.deadline = now + 2 * timeout_of(request.hello) + 1s;
   transport_.housekeeping.schedule(request.deadline);
@@ -158,11 +183,10 @@ void Acceptor::accept(Connection& request, Time now) {
     // This is the answer if the device has no room for the connection.
     made.rejection.emplace(answer).status = wire::Status::busy;
     cache_.create_qp(made, target != nullptr ? target->pd : nullptr,
-                     target != nullptr
-                         ? std::clamp<uint32_t>(ctx_.device.limits().max_sge, 1, target->max_sge)
-                         : 1);
+                     target != nullptr ? target->max_sge : 1);
     if (made.route.is_infiniband) {
-      cache_.sleep_in(made, [&] { made.return_path = find_return_path(ctx_.device, made.route); });
+      cache_.sleep_in(
+          made, [&] { made.return_path = find_return_path(made.ring.device(), made.path.route); });
     }
     made.rejection.reset();
     cache_.move_to_rts(made, made.hello.depth, made.peer_reads, made.peer_reads);

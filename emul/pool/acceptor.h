@@ -18,6 +18,9 @@ class Acceptor : PoolPart {
   void expire(Connection& request);
 
  private:
+  // The local device that a request has come to, if the pool uses it.
+  [[nodiscard]] std::optional<uint8_t> find_rail(const CmId& request) const;
+  bool identify(Connection& request);
   wire::Answer answer_for(Connection& request);
   bool is_redundant(const Connection& request);
 };

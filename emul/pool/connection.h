@@ -1,7 +1,7 @@
 #pragma once
 
 #include "emul/cm/connection_manager.h"
-#include "emul/transport/frame_channel.h"
+#include "emul/transport/path_table.h"
 
 namespace verbshim {
 
@@ -17,6 +17,7 @@ struct Connection : FrameChannel {
   std::optional<ibv_sa_path_rec> return_path;  // In place of the kernel's, at the passive end.
   ibv_mtu mtu = IBV_MTU_256;
   const TxEndpoint* owner = nullptr;  // At the active end of a direct one, whose PD it is in.
+  PeerHost* probed = nullptr;         // For a probe, which carries nothing and never opens.
   uint32_t qp_num = 0;                // Zero until it has a queue pair.
   ibv_pd* pd = nullptr;               // Of its queue pair and frames.
   std::optional<size_t> cq;           // The internal CQ in which it has claimed entries.
@@ -25,6 +26,7 @@ struct Connection : FrameChannel {
   bool has_opened = false;
   bool is_being_destroyed = false;
   bool has_datagram_setup = false;  // The DatagramSetup has seen to its peer.
+  bool is_path_noted = false;       // The PathMonitor has seen that it opened.
   // The FrameBalancer writes these two.
   bool is_changing_depth = false;
   std::optional<uint16_t> waited_at_frame;  // Its count of frames, if it was waiting for the slab.
@@ -39,6 +41,20 @@ struct Connection : FrameChannel {
   Time last_ping{};
   Time flush_deadline = kNever;  // For the device's last completions, once it is broken.
 
+  // The RDMA reads that it has in flight at most, each way.
+  [[nodiscard]] uint8_t max_reads() const {
+    constexpr int kMaxReads = 16;
+    const ibv_device_attr& limits = ring.device().limits();
+    return static_cast<uint8_t>(
+        std::min({kMaxReads, limits.max_qp_rd_atom, limits.max_qp_init_rd_atom}));
+  }
+  // The feature bits that its path allows. Only the programs' own devices know their windows.
+  [[nodiscard]] uint8_t usable_features() const {
+    if (!is_rerouted()) return wire::kFeatures;
+    const bool target_is_on_standby = active ? path.route.remote != route.remote : path.rail != 0;
+    return target_is_on_standby ? wire::kStandby : wire::kStandby | wire::kInvalidates;
+  }
+  [[nodiscard]] bool is_probe() const { return probed != nullptr; }
   [[nodiscard]] bool may_have_refused_rdma() const { return target != nullptr && !raw; }
   // Whether `target` has taken back something that it allowed this connection.
   [[nodiscard]] bool is_outdated() const {

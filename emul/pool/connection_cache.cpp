@@ -12,7 +12,6 @@ constexpr uint8_t kSharedAckTimeout = 14;
 constexpr uint8_t kDirectAckTimeout = 16;
 constexpr auto kRetryAfterFault = 100ms;
 constexpr int kCqEntries = 16384;
-constexpr int kMaxReads = 16;
 constexpr int kMaxWaitsForAFlush = 2000;
 
 constexpr uint8_t kRnrTimer = 12;  // 0.64 ms, for an SRQ that has fewer frames than credits.
@@ -57,7 +56,8 @@ Connection* ConnectionCache::shared_for(const TxFlow& flow) const {
   for (Connection& connection : all()) {
     if (connection.direct || connection.peer_pool != flow.peer.pool || connection.is_closing() ||
         connection.is_broken() || connection.tx_streams.size() == wire::kMaxStreams ||
-        !connection.route.has_ends_of(flow.path().route)) {
+        !connection.route.has_ends_of(flow.path().route) ||
+        !transport_.paths.suits(flow, connection.path)) {
       continue;
     }
     if (connection.is_open()) return &connection;
@@ -66,16 +66,12 @@ Connection* ConnectionCache::shared_for(const TxFlow& flow) const {
   return coming;
 }
 
-uint8_t ConnectionCache::max_reads() const {
-  const ibv_device_attr& limits = device_.limits();
-  return static_cast<uint8_t>(
-      std::min({kMaxReads, limits.max_qp_rd_atom, limits.max_qp_init_rd_atom}));
-}
-
-Connection& ConnectionCache::add() {
+Connection& ConnectionCache::add(uint8_t rail) {
   auto gap = std::find(connections_.begin(), connections_.end(), nullptr);
   if (gap == connections_.end()) gap = connections_.emplace(gap);
-  *gap = std::make_unique<Connection>(device_, transport_.housekeeping, gap - connections_.begin());
+  *gap = std::make_unique<Connection>(device_of(rail), transport_.housekeeping,
+                                      gap - connections_.begin());
+  (*gap)->path.rail = rail;
   made_ = std::max(made_ + 1, 1U);
   (*gap)->key = uint64_t{made_} << 32 | (*gap)->ring.index;
   return **gap;
@@ -89,11 +85,14 @@ void ConnectionCache::post(ConnectionManager::Key key, Step step) {
       step(*connection);
     } catch (const std::exception& error) {
       if (connection->is_broken()) return;
-      log(LogLevel::info, "%s: cannot connect with %s: %s", device_.name(),
-          connection->route.remote.text().c_str(), error.what());
+      log(connection->is_probe() ? LogLevel::debug : LogLevel::info,
+          "%s: cannot connect with %s: %s", connection->ring.device().name(),
+          connection->path.route.remote.text().c_str(), error.what());
       if (connection->initiator != nullptr) {
-        transport_.tx_flows.abandon_attempt(*connection).retry_at =
-            Clock::now() + transport_.housekeeping.jitter(kRetryAfterFault);
+        TxFlow& flow = transport_.tx_flows.abandon_attempt(*connection);
+        flow.retry_at = Clock::now() + transport_.housekeeping.jitter(kRetryAfterFault);
+        if (connection->is_rerouted() || errno_of(error) != ENOMEM)
+          transport_.tx_flows.avoid_path(flow, connection->path);
       }
       connection->fail(nullptr);
     }
@@ -106,24 +105,55 @@ void ConnectionCache::sleep_in(Connection& connection, const std::function<void(
   if (connection.is_broken()) fail(ECANCELED);
 }
 
-size_t ConnectionCache::claim_cq(int entries) {
+size_t ConnectionCache::claim_cq(int entries, uint8_t rail) {
   std::vector<Engine::InternalCq>& cqs = engine_.internal_cqs();
-  size_t index = engine_.find_room(entries);
+  EventChannel* standby = rail != 0 ? &standbys[rail - 1].channel : nullptr;
+  size_t index = engine_.find_room(entries, standby);
   if (index == cqs.size()) {
-    const int size = std::min(kCqEntries, device_.limits().max_cqe);
-    engine_.add_internal_cq(manager.unlocked([&] { return engine_.create_internal_cq(size); }),
-                            size - std::min<int>(FrameSrq::kMaxFrames, size / 2));
+    const int size = std::min(kCqEntries, device_of(rail).limits().max_cqe);
+    engine_.add_internal_cq(
+        manager.unlocked([&] { return engine_.create_internal_cq(size, standby); }),
+        size - std::min<int>(FrameSrq::kMaxFrames, size / 2), standby);
     index = cqs.size() - 1;
   }
   cqs[index].room -= entries;
+  engine_.review_internal_cqs();
   return index;
 }
 
+void ConnectionCache::fence(const FrameChannel& successor, uint64_t source_incarnation,
+                            uint32_t target) {
+  const PeerHost* host = transport_.paths.find(successor.route);
+  if (host == nullptr) return;
+  const ConnectionManager::Key made = at(successor.ring.index)->key;
+  for (Connection& old : all()) {
+    // A record that is late on a dead path must not cut the connection that has replaced it.
+    if (!old.allows_rdma() || old.path == successor.path || old.peer_pool != successor.peer_pool ||
+        old.hello.source_incarnation != source_incarnation || old.hello.target != target ||
+        (old.key > made && successor.path != host->current) || old.had_error) {
+      continue;
+    }
+    old.had_error = true;
+    old.fail(nullptr);
+    if (old.ring.qp() != nullptr) old.ring.device().move_to(old.ring.qp(), IBV_QPS_ERR);
+  }
+}
+
+ibv_pd* ConnectionCache::pd_for(Connection& connection, ibv_pd* direct_pd) {
+  if (connection.path.rail == 0) return connection.direct ? direct_pd : pd.get();
+  Standby& standby = standbys[connection.path.rail - 1];
+  if (!connection.direct) return standby.pd.get();
+  connection.ring.keys = std::make_unique<MirroredKeys>(standby.mirror, direct_pd->handle);
+  return connection.ring.keys->pd();
+}
+
 // Each connection gets a new queue pair, since the kernel rejects a number that it has just seen.
-Owned<ibv_qp> ConnectionCache::make_qp(Connection& connection, ibv_pd* domain,
+Owned<ibv_qp> ConnectionCache::make_qp(Connection& connection, ibv_pd* direct_pd,
                                        uint32_t max_sge) try {
   const Device::Probing quietly;
-  connection.cq = claim_cq(cq_entries(connection));
+  const Device& device = connection.ring.device();
+  connection.cq = claim_cq(cq_entries(connection), connection.path.rail);
+  ibv_pd* const domain = pd_for(connection, direct_pd);
   frames.attach(connection, domain);
   ibv_qp_cap cap = capacity_of(connection, max_sge);
   const FrameSrq* srq = connection.ring.srq();
@@ -131,10 +161,10 @@ Owned<ibv_qp> ConnectionCache::make_qp(Connection& connection, ibv_pd* domain,
   return manager.unlocked([&, cq = engine_.internal_cqs()[*connection.cq].cq.get()] {
     ibv_srq* const receives = srq != nullptr ? srq->get() : nullptr;
     // An inline send saves the device a read of memory. Some devices grant what they do not do.
-    if (engine_.ctx().capabilities.has_inline_data()) {
+    if (connection.path.rail == 0 && engine_.ctx().capabilities.has_inline_data()) {
       try {
         cap.max_inline_data = FrameRing::kInlineBytes;
-        Owned<ibv_qp> qp = device_.create_hidden_qp(domain, cq, cq, cap, receives);
+        Owned<ibv_qp> qp = device.create_hidden_qp(domain, cq, cq, cap, receives);
         connection.ring.max_inline = FrameRing::kInlineBytes;
         return qp;
       } catch (const std::system_error& error) {
@@ -142,10 +172,12 @@ Owned<ibv_qp> ConnectionCache::make_qp(Connection& connection, ibv_pd* domain,
         cap.max_inline_data = 0;
       }
     }
-    return device_.create_hidden_qp(domain, cq, cq, cap, receives);
+    return device.create_hidden_qp(domain, cq, cq, cap, receives);
   });
 } catch (const std::system_error& error) {
-  note_refusal(connection, error);
+  // A device that has failed says nothing about the room on the others.
+  if (errno_of(error) != EIO || transport_.paths.find(connection.route) == nullptr)
+    note_refusal(connection, error);
   throw;
 }
 
@@ -153,7 +185,8 @@ Owned<ibv_qp> ConnectionCache::make_qp(Connection& connection, ibv_pd* domain,
 void ConnectionCache::note_refusal(Connection& connection, const std::system_error& error) {
   const bool lacks_memory = connection.cq && connection.ring.slab() == nullptr;
   log(quota.note_refusal(Clock::now()) ? LogLevel::warn : LogLevel::debug,
-      "%s: the pool goes on with %u connections, since %s: %s", device_.name(), quota.qps(),
+      "%s: the pool goes on with %u connections, since %s: %s", connection.ring.device().name(),
+      quota.qps(),
       lacks_memory ? "it cannot lock more memory; raise RLIMIT_MEMLOCK (ulimit -l)"
                    : "the device gives no more queues",
       error.what());
@@ -165,6 +198,7 @@ void ConnectionCache::note_refusal(Connection& connection, const std::system_err
 }
 
 void ConnectionCache::create_qp(Connection& connection, ibv_pd* direct_pd, uint32_t max_sge) {
+  max_sge = std::clamp<uint32_t>(connection.ring.device().limits().max_sge, 1, max_sge);
   if (connection.raw) {
     const uint32_t most = std::max(device_.limits().max_qp_wr / 2, 1);
     connection.most_receives = std::min(FrameRing::kMaxPreposted, most);
@@ -172,14 +206,20 @@ void ConnectionCache::create_qp(Connection& connection, ibv_pd* direct_pd, uint3
     connection.active ? connection.rendezvous_tx.enable()
                       : connection.rendezvous_rx.enable(max_sge);
   }
-  Owned<ibv_qp> qp = make_qp(connection, connection.direct ? direct_pd : pd.get(), max_sge);
+  Owned<ibv_qp> qp = make_qp(connection, direct_pd, max_sge);
   manager.unlocked([&] {
     Owned<ibv_qp> made = std::move(qp);  // So that a failure destroys it without the lock.
     move_to(connection, made.get(), IBV_QPS_INIT, 0, 0);
     // Nothing reads this before the first frame has come.
-    connection.grh = incoming_grh(device_, connection.route, connection.id.get()->port_num);
+    if (!connection.is_rerouted())
+      connection.grh = incoming_grh(device_, connection.route, connection.id.get()->port_num);
     qp = std::move(made);
   });
+  if (const PeerHost* host = transport_.paths.find(connection.route);
+      host != nullptr && connection.is_rerouted()) {
+    connection.grh = host->grh;
+    connection.way = host->way;
+  }
   connection.qp_num = qp->qp_num;
   const bool started = connection.ring.start(std::move(qp), connection.raw ? 1 : wire::kMinDepth);
   engine_.counters().connections.add();
@@ -208,10 +248,10 @@ void ConnectionCache::move_to(Connection& connection, ibv_qp* qp, ibv_qp_state s
       attr.ah_attr.sl = connection.return_path->sl;
     }
     // Nothing reads these before the connection is open.
-    connection.way = attr.ah_attr;
+    if (!connection.is_rerouted()) connection.way = attr.ah_attr;
     connection.mtu = attr.path_mtu;
   }
-  check(device_.modify(qp, attr, mask));
+  check(connection.ring.device().modify(qp, attr, mask));
 }
 
 void ConnectionCache::move_to_rts(Connection& connection, uint8_t peer_depth, uint8_t reads_out,
@@ -241,10 +281,13 @@ void ConnectionCache::mark_open(Connection& connection) {
       flow.deadline = std::max(flow.deadline, now + engine_.ctx().options.rd_timeout / 2);
     }
   }
+  // Only a lack of memory throws here, and the connection works without a standby.
+  attempt([&] { transport_.paths.on_open(connection); });
   transport_.scheduler.ready.push_back(connection);
   transport_.housekeeping.request();
   log(LogLevel::info, "%s: connected to %s over RC queue pair %u%s, with wire version %u",
-      device_.name(), connection.route.remote.text().c_str(), connection.ring.qp()->qp_num,
+      connection.ring.device().name(), connection.path.route.remote.text().c_str(),
+      connection.ring.qp()->qp_num,
       connection.raw      ? ", for one flow's bare messages"
       : connection.direct ? ", for one flow"
                           : "",
@@ -280,6 +323,7 @@ void ConnectionCache::await_recall(Connection& connection) {
        ++waits) {
     if (waits != 0) manager.unlocked([] { std::this_thread::sleep_for(1ms); });
     engine_.drain();
+    if (connection.has_lost_device) return;
   }
 }
 
@@ -297,7 +341,8 @@ void ConnectionCache::destroy(ConnectionManager::Key key) noexcept {
   attempt(drain);
   // A device that refuses RDMA fails the queue pair, and no completion says why.
   if (connection->may_have_refused_rdma() && connection->flushed && !connection->had_error &&
-      !device_.is_iwarp()) {
+      !device_.is_iwarp() &&
+      (transport_.paths.find(connection->route) == nullptr || is_up(ring.device()))) {
     connection->target->note_violation(connection->hello.recv_qpn);
   }
   ring.stop_requests();
@@ -327,7 +372,10 @@ void ConnectionCache::destroy(ConnectionManager::Key key) noexcept {
     if (found != on_srqs_.end() && found->second == connection) on_srqs_.erase(found);
   }
   if (ring.slab() != nullptr) frames.detach(*connection);
-  if (connection->cq) engine_.internal_cqs()[*connection->cq].room += cq_entries(*connection);
+  if (connection->cq) {
+    engine_.internal_cqs()[*connection->cq].room += cq_entries(*connection);
+    engine_.review_internal_cqs();
+  }
   if (connection->has_slot) quota.give_back();
   connections_[connection->ring.index].reset();
   // The pass sends what is now due, and gives the slot away.

@@ -2,9 +2,11 @@
 
 #include <boost/range/adaptor/filtered.hpp>
 #include <boost/range/adaptor/indirected.hpp>
+#include <deque>
 
 #include "emul/cm/connection_quota.h"
 #include "emul/pool/frame_supply.h"
+#include "emul/pool/standby.h"
 #include "emul/transport/transport.h"
 
 namespace verbshim {
@@ -22,7 +24,9 @@ class ConnectionCache {
   ConnectionCache(Engine& engine, Transport& transport);
 
   const uint64_t pool_id;
-  Owned<ibv_pd> pd;  // Of the shared connections. It is set once, when the pool opens.
+  // These two are set once, when the pool opens.
+  Owned<ibv_pd> pd;              // Of the shared connections on the program's device.
+  std::deque<Standby> standbys;  // Rail 1 and up.
   ConnectionManager manager;
   ConnectionQuota quota;
   FrameSupply frames;
@@ -42,15 +46,16 @@ class ConnectionCache {
   }
   // A shared connection that the flow could use: an open one, or else one that is being made.
   [[nodiscard]] Connection* shared_for(const TxFlow& flow) const;
-  // The RDMA reads that a connection has in flight at most, each way.
-  [[nodiscard]] uint8_t max_reads() const;
+  [[nodiscard]] const Device& device_of(uint8_t rail) const {
+    return rail == 0 ? device_ : standbys[rail - 1].device;
+  }
 
   // A raw connection is a luxury, so it takes a slot only while half of them are free.
   [[nodiscard]] bool has_room_for_raw() const {
     return quota.slots_in_use() < quota.limit(engine_.ctx().options.pool_size, Clock::now()) / 2;
   }
 
-  Connection& add();
+  Connection& add(uint8_t rail);
   // Queues a step, which is skipped if the connection is broken by then. A throw breaks it.
   void post(ConnectionManager::Key key, Step step);
   [[gnu::noinline]] void mark_open(Connection& connection);
@@ -62,7 +67,10 @@ class ConnectionCache {
   void move_to_rts(Connection& connection, uint8_t peer_depth, uint8_t reads_out, uint8_t reads_in);
 
   // Claims entries in an internal CQ, and returns its index. It sleeps if it must make one.
-  size_t claim_cq(int entries);
+  size_t claim_cq(int entries, uint8_t rail = 0);
+  // A flow has come to `successor`. RDMA that it sent by another path may still be on its way, and
+  // must not land after what follows it.
+  void fence(const FrameChannel& successor, uint64_t source_incarnation, uint32_t target);
 
   void destroy_later(Connection& connection);
   // These sleep, so they are never called inside a poll.
@@ -70,7 +78,8 @@ class ConnectionCache {
   void destroy_if(const std::function<bool(const Connection&)>& is_doomed);
 
  private:
-  Owned<ibv_qp> make_qp(Connection& connection, ibv_pd* domain, uint32_t max_sge);
+  ibv_pd* pd_for(Connection& connection, ibv_pd* direct_pd);
+  Owned<ibv_qp> make_qp(Connection& connection, ibv_pd* direct_pd, uint32_t max_sge);
   void note_refusal(Connection& connection, const std::system_error& error);
   void await_recall(Connection& connection);
   void destroy(ConnectionManager::Key key) noexcept;

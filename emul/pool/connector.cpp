@@ -10,6 +10,9 @@ constexpr Clock::duration kMinAnswerTimeout = 250ms;
 constexpr Clock::duration kMaxAnswerTimeout = 4s;
 constexpr auto kRetryWhenBusy = 10ms;
 constexpr Clock::duration kSlowestHandshake = 1s;
+// On the first path one silence may only be a busy peer.
+constexpr uint8_t kSilencesOfADeadPath = 2;
+constexpr Clock::duration kMinResolveTimeout = 750ms;
 constexpr int kNoListener = 8;  // InfiniBand's "invalid service ID".
 
 template <typename Integer>
@@ -26,27 +29,37 @@ void try_next_port(TxFlow& flow) {
 
 }  // namespace
 
-Connection& Connector::add_attempt(const TxFlow& flow, bool direct, Time now) {
+Clock::duration Connector::answer_timeout(const TxFlow& flow) const {
+  return std::min(std::max(kMinAnswerTimeout, 4 * handshake_time_) * (1 << flow.silences_on_path),
+                  kMaxAnswerTimeout);
+}
+
+Connection& Connector::add_attempt(const TxFlow& flow, const RailPath& path, bool direct,
+                                   Time now) {
   bool has_slot = true;
   const ScopeExit on_failure([&] {
     if (has_slot) cache_.quota.give_back();
   });
-  Connection& connection = cache_.add();
+  Connection& connection = cache_.add(path.rail);
   connection.has_slot = std::exchange(has_slot, false);
   connection.enter(Connection::State::connecting);
   connection.active = true;
   connection.direct = direct;
   connection.owner = connection.direct ? &flow.sender : nullptr;
   connection.route = flow.path().route;
+  connection.path = path;
   connection.peer_pool = flow.peer.pool;
   connection.since = now;
-  connection.deadline = now + kMaxAnswerTimeout;
+  // With another path to try, the search for a neighbour that does not answer is cut short.
+  connection.deadline = now + (transport_.paths.find(connection.route) != nullptr
+                                   ? std::max(kMinResolveTimeout, answer_timeout(flow))
+                                   : kMaxAnswerTimeout);
   transport_.housekeeping.schedule(connection.deadline);
   return connection;
 }
 
 void Connector::start_raw(TxFlow& flow, CmChannel& channel, Time now) {
-  Connection& connection = add_attempt(flow, true, now);
+  Connection& connection = add_attempt(flow, {0, flow.path().route}, true, now);
   connection.raw = true;
   connection.mover = &flow;
   flow.next_channel = &connection;
@@ -54,7 +67,8 @@ void Connector::start_raw(TxFlow& flow, CmChannel& channel, Time now) {
 }
 
 void Connector::start(TxFlow& flow, CmChannel& channel, Time now) {
-  Connection& connection = add_attempt(flow, flow.needs_direct(), now);
+  Connection& connection =
+      add_attempt(flow, transport_.paths.path_for(flow), flow.needs_direct(), now);
   connection.initiator = &flow;
   List<TxFlow, Queued>::remove(flow);
   flow.channel = &connection;
@@ -72,7 +86,7 @@ void Connector::resolve(Connection& connection, const TxFlow& flow, CmChannel& c
     cache_.sleep_in(made, [&] {
       made.id = CmId(channel, ctx_.device, made.key);
       if (traffic_class != 0) made.id.set_traffic_class(traffic_class);
-      made.id.resolve_address(made.route, port);
+      made.id.resolve_address(made.path.route, port);
     });
   });
 }
@@ -94,7 +108,7 @@ void Connector::on_event(Connection& connection, const CmEvent& event) {
   const bool is_attempt = connection.initiator != nullptr;
   switch (event.type) {
     case RDMA_CM_EVENT_ADDR_RESOLVED:
-      if (!connection.id.is_on(ctx_.device)) fail(ENODEV);
+      if (!connection.id.is_on(connection.ring.device())) fail(ENODEV);
       return cache_.sleep_in(connection, [&] { connection.id.resolve_route(); });
     case RDMA_CM_EVENT_ROUTE_RESOLVED:
       return send_request(connection);
@@ -106,6 +120,9 @@ void Connector::on_event(Connection& connection, const CmEvent& event) {
     case RDMA_CM_EVENT_ADDR_CHANGE:
     case RDMA_CM_EVENT_TIMEWAIT_EXIT:
       return;
+    case RDMA_CM_EVENT_DEVICE_REMOVAL:
+      connection.is_unreachable = true;
+      return is_attempt ? on_silence(connection) : connection.fail("the device is being removed");
     default:
       return is_attempt ? on_rejected(connection, event) : connection.fail(nullptr);
   }
@@ -113,13 +130,10 @@ void Connector::on_event(Connection& connection, const CmEvent& event) {
 
 void Connector::send_request(Connection& connection) try {
   const TxFlow& flow = *(connection.raw ? connection.mover : connection.initiator);
+  connection.deadline = connection.since + kMaxAnswerTimeout;
   cache_.create_qp(connection, flow.sender.pd, flow.sender.queue.max_sge());
   // Nothing waits for a raw connection.
-  const Clock::duration timeout =
-      connection.raw
-          ? kMaxAnswerTimeout
-          : std::min(std::max(kMinAnswerTimeout, 4 * handshake_time_) * (1 << flow.silences),
-                     kMaxAnswerTimeout);
+  const Clock::duration timeout = connection.raw ? kMaxAnswerTimeout : answer_timeout(flow);
   connection.made_for_rdma =
       !flow.unsent.empty() && (flow.unsent.front().traits & SendWqe::kRdma) != 0;
   connection.rdma_qkey = flow.unsent.empty() ? 0 : flow.unsent.front().record.qkey;
@@ -137,8 +151,19 @@ void Connector::send_request(Connection& connection) try {
                       .qkey = connection.rdma_qkey,
                       .timeout_ms = in_milliseconds<uint16_t>(timeout),
                       .depth = wire::kMinDepth,
-                      .features = wire::kFeatures};
-  const CmParameters offer{connection.ring.qp()->qp_num, cache_.max_reads(), cache_.max_reads(),
+                      .features = connection.usable_features()};
+  const PeerHost* host = transport_.paths.find(connection.route);
+  if (host != nullptr && host->takes_rerouted && connection.is_rerouted()) {
+    connection.hello.features |= wire::Hello::kRerouted;
+    connection.hello.known_pool =
+        PathTable::token_of(connection.route) + (flow.peer.pool != 0 ? 1 : 0);
+  }
+  // Soft-iWARP's call sleeps for as long as the path is dead.
+  if (host != nullptr) {
+    connection.deadline = Clock::now() + std::max(kMinResolveTimeout, timeout);
+    transport_.housekeeping.request();
+  }
+  const CmParameters offer{connection.qp_num, connection.max_reads(), connection.max_reads(),
                            wire::bytes_of(connection.hello)};
   cache_.sleep_in(connection, [&] { connection.id.connect(offer); });
   connection.since = Clock::now();
@@ -153,7 +178,7 @@ void Connector::send_request(Connection& connection) try {
 // Returns false if the one who answered is not the one that the flow's messages were meant for.
 bool Connector::recognise(TxFlow& flow, const wire::Answer& answer) {
   Peer& peer = flow.peer;
-  flow.absent_ports = flow.silences = 0;
+  flow.absent_ports = flow.silences = flow.silences_on_path = 0;
   if (peer.incarnation != 0 && peer.incarnation != answer.incarnation) {
     flows_.give_up(flow, "another queue pair has its number now");
     return false;
@@ -174,14 +199,16 @@ void Connector::on_accepted(Connection& connection, const CmEvent& event) {
   }
   if (!recognise(*connection.initiator, *answer)) return;
   connection.version = answer->version;
-  if (answer->version >= 2) connection.features = answer->features & wire::kFeatures;
+  if (answer->version >= 2) connection.features = answer->features & connection.usable_features();
+  if (connection.direct && connection.path.route.remote != connection.route.remote)
+    connection.remote_keys = std::make_unique<RemoteKeys>();
   connection.peer_pool = answer->pool;
   connection.access = answer->access;
   connection.deadline = Clock::now() + kMaxAnswerTimeout;
   handshake_time_ += (Clock::now() - connection.since - handshake_time_) / 4;
   cache_.move_to_rts(connection, answer->depth,
-                     std::min(cache_.max_reads(), event.peer_responder_resources),
-                     cache_.max_reads());
+                     std::min(connection.max_reads(), event.peer_responder_resources),
+                     connection.max_reads());
   TxFlow& flow = *connection.initiator;
   connection.tx_streams.reserve(1);
   flows_.detach(flow);
@@ -223,6 +250,7 @@ void Connector::on_rejected(Connection& connection, const CmEvent& event) {
     case wire::Status::invalid:
       return flows_.fail(flow, IBV_WC_REM_INV_REQ_ERR);
     case wire::Status::denied:
+      if (connection.is_rerouted()) return on_silence(connection);
       return flows_.give_up(flow, "its pool_allow does not admit this address");
     case wire::Status::bad_version:
       return flows_.give_up(flow, "it speaks no version of the protocol that this release does");
@@ -244,6 +272,11 @@ void Connector::on_absent(Connection& connection, bool on_every_port) {
   flow.absent_ports |= 1 << flow.peer.port_choice;
   if (!on_every_port && std::popcount(flow.absent_ports) < port_choices(flow.sender.service))
     return try_next_port(flow);
+  // The peer may be alive, and only not be using this standby.
+  if (!on_every_port && connection.is_rerouted()) {
+    flow.absent_ports = 0;
+    return retry(flow, connection, true);
+  }
   if (!on_every_port && flow.sender.service == wire::Service::xrc)
     return flows_.fail(flow, IBV_WC_REM_INV_REQ_ERR);
   flows_.give_up(flow, "nothing there listens for its number");
@@ -251,16 +284,25 @@ void Connector::on_absent(Connection& connection, bool on_every_port) {
 
 void Connector::on_silence(Connection& connection) {
   TxFlow& flow = flows_.abandon_attempt(connection);
+  const bool was_never_sent = connection.qp_num == 0;
+  retry(flow, connection,
+        was_never_sent || connection.is_unreachable || connection.is_rerouted() ||
+            flow.silences_on_path + 1 >= kSilencesOfADeadPath);
+}
+
+void Connector::retry(TxFlow& flow, const Connection& failed, bool path_is_dead) {
   flow.silences = std::min<uint8_t>(flow.silences + 1, TxFlow::kMaxSilences);
+  flow.silences_on_path = std::min<uint8_t>(flow.silences_on_path + 1, TxFlow::kMaxSilences);
   flow.retry_at =
       Clock::now() + transport_.housekeeping.jitter(kRetryWhenBusy * (1 << flow.silences));
+  // A dead host must not stay at the head of the queue.
+  flows_.wait_for_channel(flow);
+  if (path_is_dead && flows_.avoid_path(flow, failed.path)) return;
   // The peer may only be slow, and asking again too soon would slow it further.
   handshake_time_ =
       std::clamp<Clock::duration>(2 * handshake_time_, kMinAnswerTimeout / 4, kSlowestHandshake);
-  // A dead host must not stay at the head of the queue.
-  flows_.wait_for_channel(flow);
   // On iWARP the port may belong to some TCP service that will never answer.
-  if (ctx_.device.is_iwarp() && flow.silences > 1) try_next_port(flow);
+  if (ctx_.device.is_iwarp() && flow.silences > 1 && !failed.is_rerouted()) try_next_port(flow);
 }
 
 }  // namespace verbshim

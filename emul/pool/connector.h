@@ -6,7 +6,7 @@
 namespace verbshim {
 
 // The active side of a handshake. It owns the estimate of how long one takes, and writes each
-// flow's choice of port and its retries. The pool's lock guards it.
+// flow's choice of port and path, and its retries. The pool's lock guards it.
 class Connector : PoolPart {
  public:
   explicit Connector(const PoolPart& pool) : PoolPart(pool) {}
@@ -22,7 +22,8 @@ class Connector : PoolPart {
   void on_silence(Connection& connection);
 
  private:
-  Connection& add_attempt(const TxFlow& flow, bool direct, Time now);
+  [[nodiscard]] Clock::duration answer_timeout(const TxFlow& flow) const;
+  Connection& add_attempt(const TxFlow& flow, const RailPath& path, bool direct, Time now);
   void resolve(Connection& connection, const TxFlow& flow, CmChannel& channel);
   void find_gid(Connection& connection, uint16_t port);
   void send_request(Connection& connection);
@@ -30,6 +31,7 @@ class Connector : PoolPart {
   void on_raw_accepted(Connection& connection, const CmEvent& event);
   void on_rejected(Connection& connection, const CmEvent& event);
   void on_absent(Connection& connection, bool on_every_port);
+  void retry(TxFlow& flow, const Connection& failed, bool path_is_dead);
   bool recognise(TxFlow& flow, const wire::Answer& answer);
 
   TxFlowTable& flows_ = transport_.tx_flows;

@@ -9,8 +9,9 @@ constexpr ConnectionManager::Key kSetupKey = 1;
 }  // namespace
 
 void DatagramSetup::run(bool is_crowded, Time now) {
+  if (ctx_.device.is_iwarp()) return;
   for (Connection& connection : cache_.all()) {
-    if (has_failed_ || ctx_.device.is_iwarp() || !connection.is_open() || connection.direct ||
+    if (has_failed_ || !connection.is_open() || connection.direct ||
         (connection.features & wire::kDatagrams) == 0 || connection.peer_pool == cache_.pool_id ||
         !(is_crowded || connection.peer_takes_datagrams) ||
         std::exchange(connection.has_datagram_setup, true)) {
@@ -38,13 +39,12 @@ void DatagramSetup::run(bool is_crowded, Time now) {
   if (now >= next_expiry_) {
     next_expiry_ = now + ctx_.options.pool_idle;
     cache_.manager.post(kSetupKey, [this] {
-      try {
+      // After a failure the records go the next time.
+      attempt([this] {
         auto unused = transport_.datagram_peers.expire();
         cache_.manager.unlocked([&] { unused.clear(); });
         std::erase_if(handles_, [](const auto& entry) { return entry.second.expired(); });
-      } catch (const std::exception&) {
-        // The records go the next time.
-      }
+      });
     });
   }
   transport_.housekeeping.schedule(next_expiry_);
@@ -56,7 +56,7 @@ void DatagramSetup::open_socket(uint8_t port) {
       cache_.manager.unlocked([&, on = engine_.internal_cqs()[cq].cq.get()] {
         return std::make_unique<DatagramSocket>(ctx_.device, cache_.pd.get(), on, port);
       });
-  engine_.counters().pinned_bytes.add(transport_.datagrams.socket->pinned_bytes());
+  engine_.counters().pinned_bytes.add(transport_.datagrams.socket->send_bytes());
   transport_.datagram_peers.is_usable = true;
 }
 
@@ -89,8 +89,7 @@ void DatagramSetup::prepare(ConnectionManager::Key key, const DatagramPeer& peer
   record->max_bytes = peer.max_bytes;
   record->ah = std::move(ah);
   if (Connection* connection = cache_.find(key); connection != nullptr && connection->is_open()) {
-    connection->own_datagram_qp = socket.qp_num();
-    connection->must_send = true;
+    connection->add_extension(wire::Kind::datagram_port, wire::DatagramPort{socket.qp_num()});
     transport_.scheduler.ready.push_back(*connection);
     transport_.transmit();
   }

@@ -33,7 +33,7 @@ void FrameSupply::pin(ibv_pd* pd, uint32_t frames) {
   FrameSlab& slab = domain.slab;
   while (slab.size() < domain.wanted() + frames || slab.free() < frames) {
     FrameSlab::Chunks chunk;
-    manager_.unlocked([&] { chunk.emplace_back(ctx_.device, pd, FrameSlab::kChunkBytes); });
+    manager_.unlocked([&] { chunk.emplace_back(*domain.device, pd, FrameSlab::kChunkBytes); });
     slab.add(chunk);
     pinned_bytes_.add(FrameSlab::kChunkBytes);
   }
@@ -79,10 +79,10 @@ FrameSupply::Shared* FrameSupply::shared_of(const Connection& connection) {
 
 void FrameSupply::attach(Connection& connection, ibv_pd* pd) {
   Domain& domain = domains_[pd];
-  ++domain.connections;
+  if (domain.connections++ == 0) domain.device = &connection.ring.device();
   Shared* shared = nullptr;
   try {
-    if (!connection.direct) shared = join_srq(pd);
+    if (!connection.direct && connection.path.rail == 0) shared = join_srq(pd);
     if (shared != nullptr) {
       shared->credits += wire::kMinDepth;
       stock(pd, *shared);

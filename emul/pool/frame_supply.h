@@ -26,6 +26,7 @@ class FrameSupply {
 
  private:
   struct Domain {
+    const Device* device = nullptr;
     FrameSlab slab;
     uint32_t connections = 0;
     uint32_t held = 0;         // Frames for slots and for receiving.

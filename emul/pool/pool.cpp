@@ -8,18 +8,25 @@ namespace {
 constexpr int kMaxCmEventsInATurn = 64;
 constexpr uint32_t kConnectionsInTheFirstCq = 64;
 constexpr uint32_t kUnclaimedEntries = UdFallback::kMaxSends + FrameSrq::kMaxFrames;
-// A second CQ would slow every poll, so the first has room for a raw connection each way.
-constexpr uint32_t kEntriesForRaw =
+// A second CQ would slow every poll, so the first has room for a raw connection each way, and
+// for datagrams.
+constexpr uint32_t kSpareEntries =
     FrameRing::kMaxPreposted + FrameRing::kMaxRequests + DatagramSocket::kCqEntries;
 constexpr uint32_t kTriesOnAnOwnPort = 16;
 
 }  // namespace
 
 Pool::Pool(DeviceContext& ctx)
-    : Engine(ctx), transport_(*this, [this](const TxFlow& flow) -> FrameChannel* {
-        Connection* connection = cache_.shared_for(flow);
-        return connection != nullptr && connection->is_open() ? connection : nullptr;
-      }) {
+    : Engine(ctx),
+      transport_(
+          *this,
+          [this](const TxFlow& flow) -> FrameChannel* {
+            Connection* connection = cache_.shared_for(flow);
+            return connection != nullptr && connection->is_open() ? connection : nullptr;
+          },
+          [this](const FrameChannel& channel, const wire::Open& open) {
+            cache_.fence(channel, open.source_incarnation, open.target);
+          }) {
   self_served_ = &raw_polls_;
 }
 
@@ -33,6 +40,7 @@ Pool::~Pool() {
   }
   cache_.manager.stop();
   datagram_setup_.close();
+  for (const Standby& standby : cache_.standbys) reactor_->unwatch(standby.channel.get()->fd);
   stop();
 }
 
@@ -45,17 +53,62 @@ void Pool::open() {
     const uint32_t connections = std::min(ctx_.options.pool_size, kConnectionsInTheFirstCq) + 1;
     const int size =
         std::min<int>(kUnclaimedEntries + FrameRing::kMaxRequests +
-                          connections * (2 * wire::kMaxDepth + wire::kMaxRts) + kEntriesForRaw,
+                          connections * (2 * wire::kMaxDepth + wire::kMaxRts) + kSpareEntries,
                       ctx_.device.limits().max_cqe);
     Owned<ibv_cq> cq = create_internal_cq(size);
     const Guard guard(lock());
     add_internal_cq(std::move(cq), size - static_cast<int>(kUnclaimedEntries));
     datagram_cq_ = cqs_.front().cq.get();
   }
-  if (!listeners_) listeners_.emplace(ctx_.device);
+  if (!listeners_) {
+    listeners_.emplace(ctx_.device);
+    open_standbys();
+  }
   const Guard guard(lock());
   if (!is_open_) reactor_->watch(*this, listeners_->channel.fd());
   is_open_ = true;
+}
+
+// A standby that cannot be used never keeps the program from its own device.
+void Pool::open_standbys() {
+  for (const std::string& name : ctx_.options.pool_standby) {
+    try {
+      std::unique_ptr<StandbyDevice> device = StandbyDevice::open(ctx_.device, name);
+      const auto is_the_same = [&](const Standby& known) {
+        return strcmp(known.device.name(), device->device().name()) == 0;
+      };
+      if (!device || std::ranges::any_of(cache_.standbys, is_the_same)) continue;
+      const Guard guard(lock());
+      const Standby& standby =
+          cache_.standbys.emplace_back(std::move(device), ctx_.regions, *reactor_);
+      reactor_->watch(*this, standby.channel.get()->fd);
+      for (const Route& address : standby.context->addresses()) {
+        transport_.paths.own_standbys.push_back(
+            {.rail = static_cast<uint8_t>(cache_.standbys.size()), .route = address});
+      }
+    } catch (const std::exception& error) {
+      log(LogLevel::warn, "%s: pool_standby cannot use '%s': %s", ctx_.device.name(), name.c_str(),
+          error.what());
+    }
+  }
+}
+
+void Pool::withdraw(const Region& region) {
+  std::array<Owned<ibv_mr>, Options::kMaxStandbys> twins;  // They go after the lock is let go.
+  const Guard guard(lock());
+  std::ranges::transform(cache_.standbys, twins.begin(),
+                         [&](Standby& standby) { return standby.mirror.take(region.key); });
+  for (Connection& connection : cache_.all()) {
+    if (!connection.ring.keys || !connection.ring.keys->forget(region.rkey)) continue;
+    connection.add_extension(wire::Kind::key_revoked, wire::Key{region.rkey});
+    transport_.scheduler.ready.push_back(connection);
+  }
+  transport_.transmit();
+}
+
+bool Pool::has_other_paths(const Route& route) {
+  const Guard guard(lock());
+  return transport_.paths.find(route) != nullptr;
 }
 
 bool Pool::listen(RxEndpoint& receiver, bool is_last_resort) {
@@ -221,7 +274,8 @@ Time Pool::housekeep(Time /*now*/) {
       acceptor_.on_request(*event);
     } else {
       cache_.post(event->owner, [this, event](Connection& connection) {
-        connector_.on_event(connection, *event);
+        connection.is_probe() ? path_monitor_.on_event(connection, *event)
+                              : connector_.on_event(connection, *event);
       });
     }
   }
@@ -231,6 +285,7 @@ Time Pool::housekeep(Time /*now*/) {
   const bool owes_a_slot = cache_.quota.was_asked();
   const Time next = transport_.housekeeping.run_if_due(owes_a_slot ? kNever : now, [&] {
     progress();
+    path_monitor_.run(listeners_->channel, now);
     watchdog_.run(now);
     transport_.tx_flows.check_timers(now);
     transport_.datagrams.check_timers(now);

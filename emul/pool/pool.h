@@ -3,6 +3,7 @@
 #include "emul/pool/datagram_setup.h"
 #include "emul/pool/frame_balancer.h"
 #include "emul/pool/linger.h"
+#include "emul/pool/path_monitor.h"
 #include "emul/pool/slot_arbiter.h"
 #include "emul/pool/watchdog.h"
 
@@ -37,6 +38,10 @@ class Pool final : public Engine {
   void listen_on_a_free_number(RxEndpoint& receiver, uint32_t first, uint32_t last);
   [[noreturn]] void fail_for_lack_of_ports() const;
   void remove(RxEndpoint& receiver);
+  // Ends all access to the region through a standby. No engine can find it any more.
+  void withdraw(const Region& region);
+  // Whether a standby at either end offers another way between these addresses.
+  bool has_other_paths(const Route& route);
 
   // These are called with the lock, and let go of it while they destroy connections.
 
@@ -50,6 +55,7 @@ class Pool final : public Engine {
   size_t claim_cq(int entries) { return cache_.claim_cq(entries); }
 
  private:
+  void open_standbys();
   void process(int count, PollOutput& output) override;
   int finish_poll(CompletionQueue& cq, int work, int count, ibv_wc* wc) override;
   int finish_poll_of_one(CompletionQueue& cq, int count, ibv_wc* wc);
@@ -70,6 +76,7 @@ class Pool final : public Engine {
   Acceptor acceptor_{parts_};
   SlotArbiter arbiter_{parts_, connector_, acceptor_};
   Watchdog watchdog_{parts_, connector_, acceptor_};
+  PathMonitor path_monitor_{parts_};
   FrameBalancer balancer_{parts_};
   DatagramSetup datagram_setup_{parts_};
   Linger linger_{parts_};

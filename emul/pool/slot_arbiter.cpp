@@ -15,8 +15,7 @@ bool is_silent(const Connection& connection) {
   if (connection.state() == Connection::State::accepted) return true;
   // RDMA passes unseen.
   return connection.is_open() && !connection.active && !connection.has_carried &&
-         !connection.carried && connection.tx_streams.empty() &&
-         (connection.access & ~wire::Answer::kWrongQkey) == 0;
+         !connection.carried && connection.tx_streams.empty() && !connection.allows_rdma();
 }
 
 bool is_idle(const Connection& connection, Time now) {
@@ -36,7 +35,8 @@ void SlotArbiter::run(CmChannel& channel, bool owes_a_slot, Time now) {
     if (connection.state() == Connection::State::held) requests.push_back(&connection);
     if (const TxFlow* flow = connection.initiator) {
       --attempts_left[flow->silences != 0 ? 1 : 0];
-    } else if (connection.active && connection.is_broken() && connection.deadline <= now) {
+    } else if (connection.active && !connection.is_probe() && connection.is_broken() &&
+               connection.deadline <= now) {
       // An attempt that has timed out keeps its slot for as long as its call sleeps.
       --attempts_left[1];
     }

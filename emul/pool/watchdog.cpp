@@ -8,6 +8,10 @@ constexpr auto kFlushTimeout = 500ms;
 // Cutting a shared connection loses nothing, so a silent peer delays an eviction only briefly.
 constexpr Clock::duration kSilenceWhileClosing = 2s;
 constexpr Clock::duration kMaxCheckInterval = 1s;
+// Where there is another path, a connection is cut once a ping has had no answer for this long.
+constexpr Clock::duration kPathCheckInterval = 250ms;
+constexpr Clock::duration kPathTimeout = 1s;
+constexpr int kHasteWithAnotherPath = 16;
 // Frames queue behind payloads, so silence means less while one is in flight.
 constexpr uint32_t kSlowestBytesPerSecond = 1 << 20;
 
@@ -21,7 +25,7 @@ Clock::duration time_for_payloads(const Connection& connection) {
     }
     for (const SendWqe& wqe : flow->on_device) bytes += wqe.record.length;
   }
-  return std::chrono::seconds(bytes / kSlowestBytesPerSecond);
+  return std::chrono::milliseconds(bytes / (kSlowestBytesPerSecond / 1000));
 }
 
 // Only the completions of a passive connection tell whether it failed for that reason.
@@ -31,7 +35,8 @@ bool cause_is_unknown(const Connection& connection) {
 }
 
 // On irdma a peer's disconnect can overtake the flushes of the failure that caused it.
-Clock::duration time_for_flushes(const Device& device, const Connection& connection) {
+Clock::duration time_for_flushes(const Connection& connection) {
+  const Device& device = connection.ring.device();
   if (connection.ring.requests() != 0) return kFlushTimeout;
   if (device.is_iwarp() || !cause_is_unknown(connection)) return 0ms;
   ibv_qp_attr attr{};
@@ -65,7 +70,7 @@ void Watchdog::run(Time now) {
 void Watchdog::check_broken(Connection& connection, Time now) {
   if (connection.flush_deadline == kNever) {
     connection.ring.stop_requests();
-    connection.flush_deadline = now + time_for_flushes(ctx_.device, connection);
+    connection.flush_deadline = now + time_for_flushes(connection);
   }
   const bool awaits_cause = cause_is_unknown(connection);
   if (now >= connection.flush_deadline || (connection.ring.requests() == 0 && !awaits_cause))
@@ -83,9 +88,10 @@ void Watchdog::check_open(Connection& connection, Time now) {
     connection.last_carried = now;
     connection.has_carried = true;
   }
-  const auto interval =
-      std::min<Clock::duration>({kMaxCheckInterval, options.rd_timeout / 8,
-                                 std::max<Clock::duration>(options.pool_idle / 2, 1ms)});
+  const bool has_other_paths = transport_.paths.find(connection.route) != nullptr;
+  const auto interval = std::min<Clock::duration>(
+      {has_other_paths ? kPathCheckInterval : kMaxCheckInterval, options.rd_timeout / 8,
+       std::max<Clock::duration>(options.pool_idle / 2, 1ms)});
   transport_.housekeeping.schedule(now + interval);
 
   if (connection.is_outdated()) return connection.fail("its queue pair has changed");
@@ -97,19 +103,25 @@ void Watchdog::check_open(Connection& connection, Time now) {
   }
 
   const Clock::duration silence = now - connection.last_heard;
-  Clock::duration limit = options.rd_timeout / 2 + time_for_payloads(connection);
+  const Clock::duration payloads = time_for_payloads(connection);
+  const Clock::duration hasty_payloads = payloads / (has_other_paths ? kHasteWithAnotherPath : 1);
+  Clock::duration limit = options.rd_timeout / 2 + payloads;
   // The device retries an RNR without a word, and only frames can tell whether the peer runs.
-  if (connection.raw) limit = 2 * interval + time_for_payloads(connection);
+  if (connection.raw) limit = 2 * interval + hasty_payloads;
   if (connection.is_closing() && !connection.direct) limit = std::min(limit, kSilenceWhileClosing);
-  if (silence >= limit) {
+  const bool has_pinged = connection.last_ping >= connection.last_heard + interval;
+  if (has_other_paths && has_pinged &&
+      now - connection.last_ping >= kPathTimeout + hasty_payloads) {
+    connection.is_unreachable = true;
+    connection.fail("its path is silent");
+  } else if (silence >= limit) {
     for (TxFlow* flow : connection.tx_streams) {
       if (flow == nullptr || !flow->has_work()) continue;
       flow->deadline = std::max(std::min(flow->deadline, now - limit + options.rd_timeout),
                                 now + options.rd_timeout / 4);
     }
     connection.fail("the peer is silent");
-  } else if (!connection.raw && silence >= interval &&
-             connection.last_ping < connection.last_heard + interval) {
+  } else if (!connection.raw && silence >= interval && !has_pinged) {
     connection.last_ping = now;
     transport_.scheduler.ping(connection);
   }

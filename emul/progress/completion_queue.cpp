@@ -216,7 +216,8 @@ int CompletionQueue::arm(bool solicited_only) {
   await_notifications();
   {
     const Guard guard(lock_);
-    if (const int error = arm_vendor(solicited_only)) return error;
+    const int error = arm_vendor(solicited_only);
+    if (error != 0 && !(notifier_.outlives_device() && errno_of(error) == EIO)) return error;
     // An arming for any completion outranks this one until an event has used it up.
     const bool spent = fired_.exchange(false, std::memory_order_relaxed) || arming_assumed_;
     arming_ =

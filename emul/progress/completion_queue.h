@@ -52,7 +52,10 @@ class CompletionQueue : NonCopyable {
   // Looks at a completion of the vendor's. Returns false for one that the program must not see.
   bool inspect(const ibv_wc& wc);
   int arm(bool solicited_only);
-  void note_event() { fired_.store(true, std::memory_order_relaxed); }
+  void note_event() {
+    fired_.store(true, std::memory_order_relaxed);
+    notifier_.note_event();
+  }
   // By the device, or in software once the CQ is growable. Throws.
   void resize(int entries);
   [[nodiscard]] bool in_use();

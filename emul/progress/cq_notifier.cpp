@@ -15,10 +15,10 @@ constexpr std::chrono::seconds kSlowRetry{1};
 }  // namespace
 
 struct CqNotifier::Connection {
-  Connection(const Device& device, ibv_cq* target)
+  Connection(const Device& device, ibv_cq* target, uint8_t ack_timeout)
       : pd(device.alloc_pd()),
         send_cq(device.create_cq(2 * Loopback::kDepth, nullptr)),
-        loopback(device, pd.get(), send_cq.get(), target) {}
+        loopback(device, pd.get(), send_cq.get(), target, ack_timeout) {}
 
   Owned<ibv_pd> pd;
   Owned<ibv_cq> send_cq;
@@ -26,7 +26,9 @@ struct CqNotifier::Connection {
 };
 
 CqNotifier::CqNotifier(DeviceContext& ctx, ibv_cq* cq)
-    : ctx_(ctx), device_(ctx.device), has_channel_(cq->channel != nullptr), cq_(cq) {}
+    : ctx_(ctx), device_(ctx.device), has_channel_(cq->channel != nullptr), cq_(cq) {
+  if (has_channel_ && !ctx.options.pool_standby.empty()) fallback_.emplace(cq);
+}
 
 CqNotifier::~CqNotifier() {
   if (reactor_ != nullptr) reactor_->remove(*this);
@@ -57,6 +59,7 @@ void CqNotifier::release() {
 }
 
 void CqNotifier::disconnect() {
+  note_event();
   const Guard connecting(connecting_);
   std::unique_lock guard(lock_);
   const std::unique_ptr<Connection> old = std::move(connection_);
@@ -81,7 +84,10 @@ void CqNotifier::connect() try {
   {
     const Unlocked unlocked(lock_);
     connection.reset();
-    connection = std::make_unique<Connection>(device_, cq_);
+    // A port that is down may drop the message, and the event would then wait for the time-out.
+    if (outlives_device() && !is_up(device_)) return;
+    connection = std::make_unique<Connection>(
+        device_, cq_, outlives_device() ? Loopback::kShortTimeout : Loopback::kLongTimeout);
   }
   connection_ = std::move(connection);
   broken_ = false;
@@ -116,6 +122,11 @@ bool CqNotifier::send() {
 void CqNotifier::notify(bool awaited) {
   const NoCancel no_cancel;
   const Guard guard(lock_);
+  if (fallback_ && fallback_->raise()) {
+    owed_ = false;
+    in_flight_ = 0;
+    return;
+  }
   owed_ = !send();
   awaited_ = awaited;
   if (owed_ && reactor_ != nullptr) reactor_->wake(*this);
@@ -140,7 +151,7 @@ Time CqNotifier::on_wake(Time now) {
   const Guard guard(lock_);
   if (!std::exchange(owed_, false) || send() || flush()) return kNever;
   owed_ = true;
-  if (awaited_ && !std::exchange(warned_, true)) {
+  if (awaited_ && !outlives_device() && !std::exchange(warned_, true)) {
     log(LogLevel::error,
         "%s: cannot raise a completion event: the device neither connects to itself nor flushes a "
         "new queue pair. It needs an active port with an address",
@@ -153,7 +164,8 @@ Time CqNotifier::on_wake(Time now) {
 bool CqNotifier::note_polled() {
   const Guard guard(lock_);
   if (unpolled_ == 0) return false;
-  --unpolled_;
+  // The device has done its part, so any event that was due is on the channel.
+  if (--unpolled_ == 0) note_event();
   return true;
 }
 

@@ -1,12 +1,13 @@
 #pragma once
 
 #include "emul/context/device_context.h"
+#include "emul/progress/fallback_event.h"
 #include "emul/progress/reactor.h"
 
 namespace verbshim {
 
 // Makes a real, solicited completion on one of the program's CQs, by a message over a loopback
-// connection. That is the only way to raise an event on the CQ's channel. If the connection is
+// connection. That is the only way to make the CQ's channel readable. If the connection is
 // missing or broken, the background thread makes one, or else flushes a receive, so that the data
 // path never sleeps.
 class CqNotifier final : private Watcher, NonCopyable {
@@ -36,6 +37,12 @@ class CqNotifier final : private Watcher, NonCopyable {
   [[nodiscard]] uint64_t wr_id() const { return reinterpret_cast<uintptr_t>(this); }
   // The program's poll has found that wr_id. Returns false if no notification accounts for it.
   bool note_polled();
+  // The program has read one of the CQ's events.
+  void note_event() {
+    if (fallback_) fallback_->clear();
+  }
+  // Whether events outlive the device, as they must where a standby goes on bringing messages.
+  [[nodiscard]] bool outlives_device() const { return fallback_.has_value(); }
 
  private:
   struct Connection;
@@ -49,6 +56,7 @@ class CqNotifier final : private Watcher, NonCopyable {
   DeviceContext& ctx_;
   const Device& device_;
   const bool has_channel_;
+  std::optional<FallbackEvent> fallback_;  // Only the constructor sets it.
 
   Lock setup_;  // Guards `users_`, and is held while that starts or ends the watch.
   unsigned users_ = 0;

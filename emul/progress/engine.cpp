@@ -33,7 +33,9 @@ void Engine::stop() {
   if (own_channel_) reactor_->unwatch(own_channel_->get()->fd);
   if (reactor_ != nullptr) reactor_->remove(*this);
   const ControlSection section(polling_);
-  for (const InternalCq& internal : cqs_) channel_->remove(internal.cq.get());
+  for (const InternalCq& internal : cqs_) internal.channel->remove(internal.cq.get());
+  // A standby closes before this engine's own device does.
+  std::erase_if(cqs_, [this](const InternalCq& internal) { return internal.channel != channel_; });
   polling_.engine = nullptr;
   polling_.poll = PollContext::poll_nothing;
   polling_.first_cq = nullptr;
@@ -58,22 +60,39 @@ void Engine::start() {
   polling_.engine = this;
 }
 
-Owned<ibv_cq> Engine::create_internal_cq(int entries) const {
-  return ctx_.device.create_cq(entries, channel_->get());
+Owned<ibv_cq> Engine::create_internal_cq(int entries, const EventChannel* standby) const {
+  const EventChannel& channel = standby != nullptr ? *standby : *channel_;
+  return channel.device.create_cq(entries, channel.get());
 }
 
-void Engine::add_internal_cq(Owned<ibv_cq> cq, int entries) {
+void Engine::add_internal_cq(Owned<ibv_cq> cq, int entries, EventChannel* standby) {
+  EventChannel& channel = standby != nullptr ? *standby : *channel_;
   cqs_.reserve(cqs_.size() + 1);
-  channel_->add(cq.get(), *this);
-  cqs_.push_back({.cq = std::move(cq), .room = entries});
+  channel.add(cq.get(), *this);
+  cqs_.push_back({.cq = std::move(cq),
+                  .channel = &channel,
+                  .poll = standby != nullptr ? standby->device.ops.poll_cq : poll_cq_,
+                  .room = entries,
+                  .capacity = entries});
   polling_.first_cq = cqs_.front().cq.get();
   polling_.poll = poll_cq_;
-  if (cqs_.size() > 1) polling_.deferred |= PollContext::kMoreCqs;
+  review_internal_cqs();
   wake_background();
 }
 
-size_t Engine::find_room(uint32_t entries) const {
-  const auto has_room = [&](const InternalCq& cq) { return cq.room >= static_cast<int>(entries); };
+void Engine::review_internal_cqs() {
+  const bool has_more = std::any_of(cqs_.begin() + 1, cqs_.end(), [this](const InternalCq& each) {
+    return each.channel == channel_ || each.room != each.capacity;
+  });
+  polling_.deferred &= ~PollContext::kMoreCqs;
+  if (has_more) polling_.deferred |= PollContext::kMoreCqs;
+}
+
+size_t Engine::find_room(uint32_t entries, const EventChannel* standby) const {
+  const auto has_room = [&](const InternalCq& cq) {
+    return cq.channel == (standby != nullptr ? standby : channel_) &&
+           cq.room >= static_cast<int>(entries);
+  };
   return std::ranges::find_if(cqs_, has_room) - cqs_.begin();
 }
 
@@ -144,7 +163,8 @@ bool Engine::take_events() {
   channel_->read(*this);
   bool fired = false;
   for (InternalCq& internal : cqs_) {
-    if (!channel_->has_fired(internal.cq.get())) continue;
+    if (internal.channel != channel_) internal.channel->read(*this);
+    if (!internal.channel->has_fired(internal.cq.get())) continue;
     internal.armed = Arming::none;
     fired = true;
   }
@@ -187,9 +207,9 @@ bool Engine::arm_internal_cqs() {
       serves_solicited_ && wanted() != Arming::all ? Arming::solicited : Arming::all;
   bool armed_for_all = true;
   for (InternalCq& internal : cqs_) {
+    const auto arm = internal.channel->device.ops.req_notify_cq;
     if (internal.armed < arming &&
-        ctx_.device.ops.req_notify_cq(internal.cq.get(), arming == Arming::solicited ? 1 : 0) ==
-            0) {
+        arm(internal.cq.get(), arming == Arming::solicited ? 1 : 0) == 0) {
       internal.armed = arming;
     }
     armed_for_all = armed_for_all && internal.armed == Arming::all;

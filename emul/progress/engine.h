@@ -13,8 +13,11 @@ class Engine : public Watcher, NonCopyable {
  public:
   struct InternalCq {
     Owned<ibv_cq> cq;
+    EventChannel* channel;  // The engine's own, or a standby device's.
+    int (*poll)(ibv_cq*, int, ibv_wc*);
     Arming armed = Arming::none;
-    int room = 0;  // Entries that no queue pair has claimed yet.
+    int room = 0;      // Entries that no queue pair has claimed yet.
+    int capacity = 0;  // Its room while no queue pair uses it.
   };
 
   [[nodiscard]] PollContext& polling() const { return polling_; }
@@ -43,16 +46,20 @@ class Engine : public Watcher, NonCopyable {
   void narrow_arming(ControlSection& section);
 
   // The index of an internal CQ with room for so many completions; their count if there is none.
-  [[nodiscard]] size_t find_room(uint32_t entries) const;
+  // Here and below, `standby` is the channel of another device that the CQ is on.
+  [[nodiscard]] size_t find_room(uint32_t entries, const EventChannel* standby = nullptr) const;
   std::vector<InternalCq>& internal_cqs() { return cqs_; }
-  void add_internal_cq(Owned<ibv_cq> cq, int entries);
+  void add_internal_cq(Owned<ibv_cq> cq, int entries, EventChannel* standby = nullptr);
+  // Follows a change of some CQ's room. Empty polls pass by a standby's that has no queue pair.
+  void review_internal_cqs();
 
   // Makes the internal CQs report on the host's channel. The host has started and outlives this
   // engine, which has not started yet.
   void share_channel_of(const Engine& host) { hosts_channel_ = host.channel_; }
 
   // These need no lock, once start() has returned.
-  [[nodiscard]] Owned<ibv_cq> create_internal_cq(int entries) const;
+  [[nodiscard]] Owned<ibv_cq> create_internal_cq(int entries,
+                                                 const EventChannel* standby = nullptr) const;
   void wake_background() { reactor_->wake(*this); }
 
   // These take the lock. A poll of an attached CQ drives the engine. `fills` says that the engine
@@ -138,7 +145,7 @@ void Engine::poll_internal_cqs(int count, MayStop may_stop, Take take) {
   constexpr int kMaxBatches = 64;
   for (size_t i = 0; i < cqs_.size(); ++i) {
     const auto poll = [&] {
-      return polling_.poll(cqs_[i].cq.get(), PollContext::kBatch, polling_.batch.data());
+      return cqs_[i].poll(cqs_[i].cq.get(), PollContext::kBatch, polling_.batch.data());
     };
     if (i != 0) count = poll();
     for (int batches = 1; count > 0; ++batches) {

@@ -11,8 +11,10 @@ namespace verbshim {
 // so that they need no descriptor each. `lock_` guards the table, and follows the engines' locks.
 class EventChannel {
  public:
-  EventChannel(const Device& device, Reactor& reactor)
-      : channel_(device.create_channel()), reactor_(reactor) {}
+  EventChannel(const Device& on, Reactor& reactor)
+      : device(on), channel_(on.create_channel()), reactor_(reactor) {}
+
+  const Device& device;
 
   [[nodiscard]] ibv_comp_channel* get() const { return channel_.get(); }
 
@@ -29,6 +31,7 @@ class EventChannel {
   void read(const Watcher& reader) {
     const Guard guard(lock_);
     ibv_cq* cq = nullptr;
+    if (is_dead_) return;
     for (void* context = nullptr; ibv_get_cq_event(get(), &cq, &context) == 0;) {
       ibv_ack_cq_events(cq, 1);
       const auto found = cqs_.find(cq);
@@ -36,6 +39,9 @@ class EventChannel {
       found->second.has_fired = true;
       if (found->second.owner != &reader) reactor_.wake(*found->second.owner);
     }
+    // The channel of a device that has been removed is always ready, and never gives an event.
+    is_dead_ = errno == EIO;
+    if (is_dead_) reactor_.unwatch(get()->fd);
   }
   // Whether an event of the CQ's has been read since the last call.
   bool has_fired(ibv_cq* cq) {
@@ -54,6 +60,7 @@ class EventChannel {
   Reactor& reactor_;
   Lock lock_;
   std::unordered_map<ibv_cq*, Entry> cqs_;
+  bool is_dead_ = false;
 };
 
 }  // namespace verbshim

@@ -85,11 +85,9 @@ void DatagramPath::on_completion(const ibv_wc& wc) {
     return on_socket_failure();
   }
   if (!is_receive) return socket->on_sent(wc);
-  try {
-    if (wc.status == IBV_WC_SUCCESS) on_datagram(socket->datagram_of(wc), wc.src_qp);
-  } catch (const std::exception&) {
-    // There was no memory for a flow, and the peer sends it again.
-  }
+  // If there is no memory for a flow, the peer sends it again.
+  if (wc.status == IBV_WC_SUCCESS)
+    attempt([&] { on_datagram(socket->datagram_of(wc), wc.src_qp); });
   socket->post_receive(count_of(wc));
 }
 

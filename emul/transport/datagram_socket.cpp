@@ -18,10 +18,6 @@ DatagramSocket::DatagramSocket(const Device& device, ibv_pd* pd, ibv_cq* cq, uin
   check(device.modify(qp_.get(), attr, IBV_QP_STATE | IBV_QP_SQ_PSN));
 }
 
-size_t DatagramSocket::pinned_bytes() const {
-  return sends_.size() + (chunks_.empty() ? 0 : chunks_.size() * chunks_.front().size());
-}
-
 void DatagramSocket::add_receives(PinnedBuffer chunk) {
   chunks_.push_back(std::move(chunk));
   for (uint32_t number = receives() - kReceivesInAChunk; number < receives(); ++number) {

@@ -24,7 +24,7 @@ class DatagramSocket {
   const uint8_t port;
 
   [[nodiscard]] uint32_t qp_num() const { return qp_->qp_num; }
-  [[nodiscard]] size_t pinned_bytes() const;
+  [[nodiscard]] size_t send_bytes() const { return sends_.size(); }
 
   [[nodiscard]] uint32_t receives() const { return chunks_.size() * kReceivesInAChunk; }
   void add_receives(PinnedBuffer chunk);

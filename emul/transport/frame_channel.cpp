@@ -8,10 +8,25 @@ void FrameChannel::fail(const char* why) {
   if (is_broken()) return;
   enter(State::broken);
   if (why != nullptr) {
-    log(LogLevel::info, "%s: the connection with %s broke: %s", device_.name(),
-        route.remote.text().c_str(), why);
+    log(LogLevel::info, "%s: the connection with %s broke: %s", ring.device().name(),
+        path.route.remote.text().c_str(), why);
   }
   housekeeping_.request();
+}
+
+void FrameChannel::fail_with(ibv_wc_status status) {
+  if (status == IBV_WC_RETRY_EXC_ERR) is_unreachable = true;
+  fail(ibv_wc_status_str(status));
+}
+
+void FrameChannel::write_extensions(wire::Writer& writer) {
+  wire::Reader reader(extensions_);
+  for (wire::Extension next{}; reader.peek(next) && sizeof(next) + next.length <= writer.room();) {
+    const size_t bytes = sizeof(next) + next.length;
+    memcpy(writer.next(), reader.skip(bytes), bytes);
+    writer.skip(bytes);
+  }
+  extensions_.erase(extensions_.begin(), extensions_.end() - static_cast<ptrdiff_t>(reader.left()));
 }
 
 void FrameChannel::count_data_frame(uint64_t messages) {
@@ -54,8 +69,8 @@ bool FrameChannel::send_frame(const wire::Writer& frame) {
     if (std::exchange(must_confirm_, false)) unconfirmed_ = ring.frames_sent() + 1;
   }
   data_unanswered = 0;
-  // A full frame may have left acks behind.
-  must_send = !acks_due.empty();
+  // A full frame may have left records behind.
+  must_send = !acks_due.empty() || !extensions_.empty();
   if (ring.send_frame(frame, data_seen, header_flags, signalled)) return true;
   fail("the device refused a send");
   return false;

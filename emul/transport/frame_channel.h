@@ -28,7 +28,7 @@ class FrameChannel : public Link<ReadyToSend>,
   };
 
   FrameChannel(const Device& device, Housekeeping& housekeeping, uint32_t index)
-      : ring(device, index), device_(device), housekeeping_(housekeeping) {}
+      : ring(device, index), housekeeping_(housekeeping) {}
 
   FrameRing ring;
   bool active = false;  // This end asked for it.
@@ -36,8 +36,9 @@ class FrameChannel : public Link<ReadyToSend>,
   bool raw = false;
   uint8_t version = wire::kMinVersion;
   uint8_t features = 0;  // The bits that both ends have.
-  Route route;
-  ibv_ah_attr way{};  // To the peer, as its queue pair has it; not on iWARP.
+  Route route;           // Between the addresses that the programs know each other by.
+  RailPath path;         // The way that it really takes. A rerouted one has a standby at some end.
+  ibv_ah_attr way{};     // To the peer along `route`, as a queue pair has it; not on iWARP.
   uint64_t peer_pool = 0;
 
   // The TxFlowTable and the FrameWriter write these.
@@ -58,7 +59,7 @@ class FrameChannel : public Link<ReadyToSend>,
   bool made_for_rdma = false;  // So `access` is as fresh as can be, until RDMA is first posted.
   uint8_t queueing =
       0;  // On a raw one: grows while short messages queue up, and shrinks otherwise.
-  uint32_t own_datagram_qp = 0;  // Its number goes out in the next frame, unless it is zero.
+  std::unique_ptr<RemoteKeys> remote_keys;  // If it is direct and the peer is on a standby.
 
   // The RxFlowTable and the Transport write these.
   std::vector<std::unique_ptr<RxStream>> rx_streams;  // By stream, with gaps.
@@ -76,26 +77,34 @@ class FrameChannel : public Link<ReadyToSend>,
   uint32_t most_preposted = 0;  // So far.
   uint32_t refill_at = 0;       // More are posted once no more than this many are left.
   bool is_recalled = false;
+  bool has_lost_device = false;  // The kernel has removed it, so no flush will come.
   Time reserved_at;
 
   // The Transport writes these.
-  bool had_burst = false;   // Of data frames, since the FrameBalancer last cleared it.
-  bool distrusted = false;  // A frame was not handled whole, so no later one may be.
-  bool flushed = false;     // Some request completed as flushed.
-  bool had_error = false;   // Some request failed for a reason of its own.
-  bool heard = false;       // From the peer, since the Watchdog last cleared it.
-  bool carried = false;     // Data, likewise.
+  bool had_burst = false;       // Of data frames, since the FrameBalancer last cleared it.
+  bool distrusted = false;      // A frame was not handled whole, so no later one may be.
+  bool flushed = false;         // Some request completed as flushed.
+  bool had_error = false;       // Some request failed for a reason of its own.
+  bool is_unreachable = false;  // It broke because its path did.
+  bool heard = false;           // From the peer, since the Watchdog last cleared it.
+  bool carried = false;         // Data, likewise.
 
   [[nodiscard]] State state() const { return state_; }
   [[nodiscard]] bool is_open() const { return state_ == State::open; }
   [[nodiscard]] bool is_broken() const { return state_ == State::broken; }
   [[nodiscard]] bool is_closing() const { return (flags & wire::FrameHeader::kClosing) != 0; }
+  [[nodiscard]] bool is_rerouted() const { return !path.route.has_ends_of(route); }
+  // Whether this is the passive end of a direct channel, and the peer's RDMA passes unseen.
+  [[nodiscard]] bool allows_rdma() const {
+    return !active && (access & ~wire::Answer::kWrongQkey) != 0;
+  }
   void enter(State next) {
     VERBSHIM_ASSERT(next > state_);
     state_ = next;
   }
   // Breaks it, which is safe inside a poll. `why` is null for an end that is no surprise.
   [[gnu::noinline]] void fail(const char* why);
+  [[gnu::noinline]] void fail_with(ibv_wc_status status);
   // Whether any of its flows meets the condition.
   template <typename Condition>
   [[nodiscard]] bool any_flow(Condition condition) const {
@@ -123,6 +132,17 @@ class FrameChannel : public Link<ReadyToSend>,
     return ring.has_credit_to_return() || (direct && active);
   }
   void write_acks(wire::Writer& writer);
+  // The record goes out in the next frame that has room. The caller makes the channel ready.
+  template <typename Body>
+  void add_extension(wire::Kind kind, const Body& body) {
+    const size_t end = extensions_.size();
+    extensions_.resize(end + sizeof(wire::Extension) + sizeof(body));
+    wire::Writer(&extensions_[end], extensions_.size() - end, 0).write_extension(kind, body);
+    must_send = true;
+  }
+  // The bytes of those that wait.
+  [[nodiscard]] size_t unsent_extensions() const { return extensions_.size(); }
+  [[gnu::noinline]] void write_extensions(wire::Writer& writer);
   // Breaks the channel, and returns false, if the device refuses.
   bool send_frame(const wire::Writer& frame);
 
@@ -143,9 +163,9 @@ class FrameChannel : public Link<ReadyToSend>,
     return left < (rendezvous_rx.is_in_use() ? 1 : ring.depth() / 2) && ring.has_credit_to_return();
   }
 
-  const Device& device_;
   Housekeeping& housekeeping_;
   State state_ = State::held;
+  std::vector<std::byte> extensions_;  // Whole records, oldest first.
   bool must_confirm_ = false;
   std::optional<uint16_t> unconfirmed_;  // The count of frames up to the last one to be confirmed.
 };

@@ -92,8 +92,10 @@ bool FrameRing::on_frames_done(uint16_t count) {
   return true;
 }
 
-bool FrameRing::post_request(ibv_send_wr wr, WorkKind kind, uint16_t count) {
-  wr.wr_id = make_wr_id(index, kind, count);
+bool FrameRing::post_request(ibv_send_wr wr, WorkKind kind) {
+  wr.wr_id = make_wr_id(index, kind);
+  if (keys && (wr.sg_list = keys->translate(std::span(wr.sg_list, wr.num_sge))) == nullptr)
+    return false;
   ibv_send_wr* bad = nullptr;
   if (device_.ops.post_send(qp(), &wr, &bad) != 0) return false;
   ++requests_;
@@ -117,10 +119,13 @@ bool FrameRing::post_frame_receive() {
 bool FrameRing::post_payload_receive(std::span<ibv_sge> sges) {
   // Soft-iWARP refuses an empty list. A peer that fills this byte spoils only a frame to itself.
   ibv_sge spare{reinterpret_cast<uintptr_t>(slots_.data + wire::kFrameBytes - 1), 1, slots_.lkey};
-  if (sges.empty()) sges = {&spare, 1};
-  ibv_recv_wr wr{recv_wr_.wr_id, nullptr, sges.data(), static_cast<int>(sges.size())};
+  ibv_recv_wr wr{recv_wr_.wr_id, nullptr, &spare, 1};
+  if (!sges.empty()) {
+    wr.sg_list = keys ? keys->translate(sges) : sges.data();
+    wr.num_sge = static_cast<int>(sges.size());
+  }
   ibv_recv_wr* bad = nullptr;
-  if (device_.ops.post_recv(qp(), &wr, &bad) != 0) return false;
+  if (wr.sg_list == nullptr || device_.ops.post_recv(qp(), &wr, &bad) != 0) return false;
   ++posted_;
   return true;
 }

@@ -2,6 +2,7 @@
 
 #include "emul/transport/frame_srq.h"
 #include "emul/transport/send_queue.h"
+#include "emul/transport/standby_keys.h"
 
 namespace verbshim {
 
@@ -23,6 +24,8 @@ class FrameRing {
 
   const uint32_t index;
   uint32_t max_inline = 0;  // Bytes. It is set before the ring starts.
+  // On a standby, a direct connection posts the program's buffers with these keys.
+  std::unique_ptr<MirroredKeys> keys;
 
   // The free frames that attach() needs.
   static uint32_t frames_needed(bool has_srq) { return has_srq ? 1 : 1 + wire::kMinDepth; }
@@ -33,6 +36,7 @@ class FrameRing {
   Owned<ibv_qp> release_qp() { return std::move(qp_); }
   // Gives every frame back. The queue pair has been destroyed.
   void detach();
+  [[nodiscard]] const Device& device() const { return device_; }
   [[nodiscard]] ibv_qp* qp() const { return qp_.get(); }
   [[nodiscard]] FrameSlab* slab() const { return slab_; }
   [[nodiscard]] FrameSrq* srq() const { return srq_; }
@@ -75,7 +79,7 @@ class FrameRing {
   // Returns whether a frame went back to the slab.
   bool on_frames_done(uint16_t count);
   // For RDMA and rendezvous payloads.
-  bool post_request(ibv_send_wr wr, WorkKind kind, uint16_t count = 0);
+  bool post_request(ibv_send_wr wr, WorkKind kind);
   // The same for a bare message. No frame follows one. `flags` may add IBV_SEND_INLINE.
   bool post_raw(const SendWqe& wqe, unsigned flags) {
     send_wr_.wr_id = make_wr_id(index, WorkKind::raw_send);

@@ -15,6 +15,32 @@ bool needs_new_admission(const FrameChannel& channel, const SendWqe& wqe) {
           ((channel.access & wqe.remote_access()) == 0 && !channel.made_for_rdma));
 }
 
+// Readies a WQE for the channel's device to read or write. Returns the error that it would give.
+ibv_wc_status prepare_for(const FrameChannel& channel, SendQueue& queue, SendWqe& wqe) {
+  MirroredKeys* keys = channel.ring.keys.get();
+  if (keys != nullptr && wqe.is_inline)
+    return keys->add_inline_data(queue.inline_data()) ? IBV_WC_SUCCESS : IBV_WC_LOC_QP_OP_ERR;
+  if (const ibv_wc_status error = queue.prepare_for_device(wqe)) return error;
+  return keys == nullptr || keys->translate({wqe.sges, wqe.sge_count}) != nullptr
+             ? IBV_WC_SUCCESS
+             : IBV_WC_LOC_QP_OP_ERR;
+}
+
+// The rkey for the peer's device. If it is empty, the peer has been asked.
+std::optional<uint32_t> rkey_for(FrameChannel& channel, const SendWqe& wqe) try {
+  RemoteKeys* keys = channel.remote_keys.get();
+  if (keys == nullptr) return wqe.rkey;
+  // Devices check no key for no bytes.
+  if (wqe.record.length == 0) return MirroredKeys::kInvalid;
+  const std::optional<uint32_t> known = keys->find(wqe.rkey);
+  if (!known && keys->begin_query(wqe.rkey))
+    channel.add_extension(wire::Kind::key_query, wire::Key{wqe.rkey});
+  return known;
+} catch (const std::exception&) {
+  channel.fail("there was no memory for a query");
+  return std::nullopt;
+}
+
 // For a channel that is closing. Returns whether both ends have drained it.
 bool note_drained(FrameChannel& channel) {
   if (channel.ring.requests() == 0 && !channel.any_flow(std::mem_fn(&TxFlow::has_in_flight))) {
@@ -102,11 +128,8 @@ void FrameWriter::send(FrameChannel& channel, bool flush_acks) {
 
     wire::Writer writer = has_data ? ring.long_frame() : ring.short_frame();
     channel.write_acks(writer);
-    if (channel.own_datagram_qp != 0) [[unlikely]] {
-      if (writer.write_extension(wire::Kind::datagram_port,
-                                 wire::DatagramPort{channel.own_datagram_qp})) {
-        channel.own_datagram_qp = 0;
-      }
+    if (channel.unsent_extensions() != 0) [[unlikely]] {
+      channel.write_extensions(writer);
     }
     const uint64_t sent_before = counters_.messages_sent.own();
     if (has_data && write_flows(channel, writer)) {
@@ -235,7 +258,7 @@ std::optional<wire::Kind> FrameWriter::next_message(TxFlow& flow) {
     } else if ((wqe.traits & SendWqe::kRdma) != 0) {
       // Hold RDMA until earlier sends are acknowledged, since they may be refused and resent.
       if (!flow.unacked.empty() || channel.ring.requests() == FrameRing::kMaxRequests) break;
-      post_rdma(flow);
+      if (!post_rdma(flow)) break;
     } else if ((wqe.record.flags & wire::Message::kWritten) != 0) {
       if (flow.rts_in_flight == 0) return wire::Kind::message;
       break;
@@ -246,7 +269,7 @@ std::optional<wire::Kind> FrameWriter::next_message(TxFlow& flow) {
       break;
     } else if (wqe.opcode == IBV_WR_SEND_WITH_INV && (channel.features & wire::kInvalidates) == 0) {
       wqe.fail(IBV_WC_REM_INV_REQ_ERR);
-    } else if (const ibv_wc_status error = flow.sender.queue.prepare_for_device(wqe)) {
+    } else if (const ibv_wc_status error = prepare_for(channel, flow.sender.queue, wqe)) {
       wqe.fail(error);
     } else {
       // Behind an RTS a small message goes by rendezvous too, which keeps the order.
@@ -256,27 +279,33 @@ std::optional<wire::Kind> FrameWriter::next_message(TxFlow& flow) {
   return std::nullopt;
 }
 
-void FrameWriter::post_rdma(TxFlow& flow) {
+// Posts or fails the flow's first unsent WQE. Returns false if that must wait for its rkey.
+bool FrameWriter::post_rdma(TxFlow& flow) {
   FrameChannel& channel = *flow.channel;
   SendWqe& wqe = flow.unsent.front();
   const unsigned needed = wqe.remote_access();
+  const auto refuse = [&](ibv_wc_status status) { return wqe.fail(status), true; };
   channel.made_for_rdma = false;
   flow.peer.needs_frames = true;
   // Some devices ignore a queue pair's access flags, so the peer's are checked here as well.
-  if (channel.access == wire::Answer::kWrongQkey) return wqe.fail(IBV_WC_REM_INV_RD_REQ_ERR);
-  if ((channel.access & needed) == 0) return wqe.fail(IBV_WC_REM_ACCESS_ERR);
-  if (const ibv_wc_status error = flow.sender.queue.prepare_for_device(wqe)) return wqe.fail(error);
+  if (channel.access == wire::Answer::kWrongQkey) return refuse(IBV_WC_REM_INV_RD_REQ_ERR);
+  if ((channel.access & needed) == 0) return refuse(IBV_WC_REM_ACCESS_ERR);
+  if (const ibv_wc_status error = prepare_for(channel, flow.sender.queue, wqe))
+    return refuse(error);
+  const std::optional<uint32_t> rkey = rkey_for(channel, wqe);
+  if (!rkey) return false;
   ibv_send_wr wr = wqe.to_wr(needed == IBV_ACCESS_REMOTE_WRITE ? IBV_WR_RDMA_WRITE : wqe.opcode);
   if (needed == IBV_ACCESS_REMOTE_ATOMIC) {
-    wr.wr.atomic = {wqe.remote_address, wqe.compare_add, wqe.swap, wqe.rkey};
+    wr.wr.atomic = {wqe.remote_address, wqe.compare_add, wqe.swap, *rkey};
   } else {
-    wr.wr.rdma = {wqe.remote_address, wqe.rkey};
+    wr.wr.rdma = {wqe.remote_address, *rkey};
   }
   // It may be this request that the device dislikes, so it is not tried again.
-  if (!channel.ring.post_request(wr, WorkKind::rdma)) return wqe.fail(IBV_WC_LOC_QP_OP_ERR);
+  if (!channel.ring.post_request(wr, WorkKind::rdma)) return refuse(IBV_WC_LOC_QP_OP_ERR);
   counters_.messages_sent.add();
   flow.awaits_write = wqe.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
   flow.on_device.push_back(flow.unsent.pop_front());
+  return true;
 }
 
 void FrameWriter::on_request_done(FrameChannel& channel, const ibv_wc& wc) {
@@ -299,7 +328,7 @@ void FrameWriter::on_request_done(FrameChannel& channel, const ibv_wc& wc) {
   } else if (flow != nullptr && flow->is_invalidating() && wc.status != IBV_WC_WR_FLUSH_ERR) {
     flow->unacked.front().status = wc.status;
   }
-  if (wc.status != IBV_WC_SUCCESS) channel.fail(ibv_wc_status_str(wc.status));
+  if (wc.status != IBV_WC_SUCCESS) channel.fail_with(wc.status);
   if (!channel.is_open()) return;
   if (flow != nullptr && !flow->unsent.empty()) flows_.schedule(*flow);
   scheduler_.ready.push_back(channel);

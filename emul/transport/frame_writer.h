@@ -29,7 +29,7 @@ class FrameWriter {
   bool write_run(TxFlow& flow, wire::Writer& writer);
   const std::byte* fast_payload(const TxEndpoint& sender, const SendWqe& wqe);
   std::optional<wire::Kind> next_message(TxFlow& flow);
-  void post_rdma(TxFlow& flow);
+  bool post_rdma(TxFlow& flow);
 
   MrCacheEntry& mr_cache_;
   Counters& counters_;

@@ -99,7 +99,7 @@ void RawReceiver::recall(FrameChannel& channel) {
   if (!is_reserving(channel)) return;
   if (Reservation(channel.target->queue).entries.preposted() == 0) return end(channel);
   if (!std::exchange(channel.is_recalled, true)) {
-    engine_.ctx().device.move_to(channel.ring.qp(), IBV_QPS_ERR);
+    channel.has_lost_device = engine_.ctx().device.move_to(channel.ring.qp(), IBV_QPS_ERR) == EIO;
   }
 }
 

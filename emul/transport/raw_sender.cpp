@@ -56,7 +56,7 @@ void RawSender::on_completion(FrameChannel& channel, const ibv_wc& wc) {
   TxFlow* flow = channel.tx_streams.front();
   if (wc.status != IBV_WC_SUCCESS || flow == nullptr || channel.had_error) {
     channel.had_error = true;
-    return channel.fail(wc.status != IBV_WC_SUCCESS ? ibv_wc_status_str(wc.status) : nullptr);
+    return wc.status != IBV_WC_SUCCESS ? channel.fail_with(wc.status) : channel.fail(nullptr);
   }
   scheduler_.complete(flow->order, note_done(channel, *flow), IBV_WC_SUCCESS);
   scheduler_.ready.push_back(channel);

@@ -309,7 +309,9 @@ bool RxFlowTable::on_rts(RxStream& stream, uint32_t length, const ReceiveQueue::
   receive.sequence = sequence;
   receive.length = length;
   receive.solicited = arrival.solicited;
-  if (payload.receive.sge_count > channel.rendezvous_rx.max_sge()) {
+  const std::span sges(payload.sges.data(), payload.receive.sge_count);
+  if (sges.size() > channel.rendezvous_rx.max_sge() ||
+      (channel.ring.keys && channel.ring.keys->translate(sges) == nullptr)) {
     arrival.wc = failed_completion(arrival.wc.wr_id, IBV_WC_LOC_QP_OP_ERR, arrival.wc.qp_num);
     queue.settle(arrival, *scheduler_.output);
     refuse(stream, Outcome::bad_memory);

@@ -131,6 +131,8 @@ class SendQueue {
 
   // Readies a WQE for the device to read or write. Returns the error that the device would give.
   ibv_wc_status prepare_for_device(SendWqe& wqe);
+  // Where the payloads of inline WQEs are kept.
+  std::span<std::byte> inline_data() { return inline_data_; }
   // Returns false if a key is bad.
   bool copy_payload(const SendWqe& wqe, std::byte* to) const;
   // For a WQE with one SGE. Returns null unless the CPU may read its payload.

@@ -20,41 +20,87 @@ class Transport::RecordVisitor {
     return transport.rx_flows.on_message(channel, message, payload);
   }
   bool on(const wire::Ack& ack) { return transport.tx_flows.on_ack(channel, ack); }
-  bool on(const wire::Open& open) { return transport.rx_flows.on_open(channel, open); }
+  [[gnu::noinline]] bool on(const wire::Open& open) {
+    if (transport.paths.find(channel.route) != nullptr) transport.on_open_(channel, open);
+    return transport.rx_flows.on_open(channel, open);
+  }
   bool on(const wire::Cts& cts) { return channel.rendezvous_tx.on_cts(channel.ring, cts); }
-  [[gnu::noinline]] bool on(wire::Extension extension, std::span<const std::byte> body) {
-    wire::Reader reader(body);
-    if (extension.kind == wire::Kind::raw_offer && (channel.features & wire::kRaw) != 0) {
-      wire::RawOffer offer{};
-      if (!reader.read(offer)) return false;
-      transport.tx_flows.on_raw_offer(channel, offer);
-    }
-    if (extension.kind == wire::Kind::datagram_port && (channel.features & wire::kDatagrams) != 0) {
-      wire::DatagramPort port{};
-      if (!reader.read(port)) return false;
-      if (auto* peer = transport.datagram_peers.record_of(channel.peer_pool, channel.route)) {
-        peer->qp_num = port.qp_num;
-        channel.peer_takes_datagrams = true;
-        transport.housekeeping.request();
-      }
-    }
-    return channel.version >= 2;
+  bool on(wire::Extension extension, std::span<const std::byte> body) {
+    return channel.version >= 2 &&
+           transport.on_extension(channel, extension.kind, wire::Reader(body));
   }
 };
 
-Transport::Transport(Engine& engine, TxFlowTable::FindChannel find_channel)
+Transport::Transport(Engine& engine, TxFlowTable::FindChannel find_channel, OnOpen on_open)
     : housekeeping([&engine] { engine.wake_background(); }),
       scheduler(engine.polling(), housekeeping),
       ud(engine.ctx().device, engine.counters(), scheduler),
-      tx_flows(engine.ctx(), housekeeping, scheduler, ud, datagram_peers, std::move(find_channel)),
+      paths(engine.ctx().options),
+      tx_flows(engine.ctx(), housekeeping, scheduler, ud, datagram_peers, paths,
+               std::move(find_channel)),
       writer(engine, scheduler, tx_flows),
       rx_flows(engine, scheduler, tx_flows,
                [this](FrameChannel& raw) { raw_receiver.recall(raw); }),
       raw_sender(engine, scheduler, tx_flows),
       raw_receiver(engine, housekeeping, scheduler, rx_flows),
       datagrams(engine, housekeeping, datagram_peers, tx_flows, rx_flows),
-      engine_(engine) {
+      engine_(engine),
+      on_open_(std::move(on_open)) {
   scheduler.output = &no_output_;
+}
+
+// This and the next return false if the record breaks the protocol. One of an unknown kind, or of a
+// feature that the channel lacks, is skipped.
+bool Transport::on_extension(FrameChannel& channel, wire::Kind kind, wire::Reader body) {
+  if (kind == wire::Kind::raw_offer && (channel.features & wire::kRaw) != 0) {
+    wire::RawOffer offer{};
+    if (!body.read(offer)) return false;
+    tx_flows.on_raw_offer(channel, offer);
+  }
+  if (kind == wire::Kind::datagram_port && (channel.features & wire::kDatagrams) != 0) {
+    wire::DatagramPort port{};
+    if (!body.read(port)) return false;
+    if (auto* peer = datagram_peers.record_of(channel.peer_pool, channel.route)) {
+      peer->qp_num = port.qp_num;
+      channel.peer_takes_datagrams = true;
+      housekeeping.request();
+    }
+  }
+  return (channel.features & wire::kStandby) == 0 || on_standby_extension(channel, kind, body);
+}
+
+bool Transport::on_standby_extension(FrameChannel& channel, wire::Kind kind, wire::Reader body) {
+  // A peer that keeps to one query at a time never makes this many bytes wait.
+  constexpr size_t kMaxUnsentBytes = 1 << 20;
+  wire::Key key{};
+  switch (kind) {
+    case wire::Kind::standby_addresses: {
+      wire::StandbyAddresses named{};
+      housekeeping.request();
+      return body.read(named) && paths.on_addresses(channel, named);
+    }
+    case wire::Kind::key_query:
+      if (!body.read(key) || channel.active || !channel.ring.keys || !channel.allows_rdma() ||
+          channel.unsent_extensions() > kMaxUnsentBytes) {
+        return false;
+      }
+      if (const auto answer = channel.ring.keys->answer(key.rkey))
+        channel.add_extension(wire::Kind::key_answer, *answer);
+      return true;
+    case wire::Kind::key_answer: {
+      wire::KeyAnswer answer{};
+      if (!body.read(answer) || !channel.remote_keys || !channel.remote_keys->on_answer(answer))
+        return false;
+      if (TxFlow* flow = channel.direct_flow()) tx_flows.schedule(*flow);
+      return true;
+    }
+    case wire::Kind::key_revoked:
+      if (!body.read(key) || !channel.remote_keys) return false;
+      channel.remote_keys->forget(key.rkey);
+      return true;
+    default:
+      return true;
+  }
 }
 
 void Transport::transmit_now(bool flush_acks) {
@@ -90,7 +136,7 @@ void Transport::on_completion(FrameChannel& channel, const ibv_wc& wc) {
   }
   if (wc.status != IBV_WC_SUCCESS) {
     (wc.status == IBV_WC_WR_FLUSH_ERR ? channel.flushed : channel.had_error) = true;
-    channel.fail(ibv_wc_status_str(wc.status));
+    channel.fail_with(wc.status);
   } else if (work == WorkKind::receive) {
     on_receive(channel, wc);
   } else {
@@ -169,7 +215,7 @@ void Transport::distrust(FrameChannel& channel) {
   if (channel.is_open()) {
     log(std::exchange(warned_, true) ? LogLevel::info : LogLevel::warn,
         "%s: %s broke the protocol, and was disconnected", engine_.ctx().device.name(),
-        channel.route.remote.text().c_str());
+        channel.path.route.remote.text().c_str());
   }
   channel.fail(nullptr);
 }

@@ -11,13 +11,17 @@ namespace verbshim {
 // them. It neither makes nor ends a connection. The pool's lock guards it.
 class Transport {
  public:
-  Transport(Engine& engine, TxFlowTable::FindChannel find_channel);
+  // Hears that a peer's flow opens on a channel, where the two hosts have several paths.
+  using OnOpen = std::function<void(const FrameChannel&, const wire::Open&)>;
+
+  Transport(Engine& engine, TxFlowTable::FindChannel find_channel, OnOpen on_open);
 
   const uint64_t pool_id = random_id();
   Housekeeping housekeeping;
   TxScheduler scheduler;
   UdFallback ud;
   DatagramPeers datagram_peers{pool_id};
+  PathTable paths;
   TxFlowTable tx_flows;
   FrameWriter writer;
   RxFlowTable rx_flows;
@@ -75,7 +79,11 @@ class Transport {
   [[gnu::noinline]] bool replenish(FrameChannel& channel);
   [[gnu::noinline]] void distrust(FrameChannel& channel);
 
+  [[gnu::noinline]] bool on_extension(FrameChannel& channel, wire::Kind kind, wire::Reader body);
+  bool on_standby_extension(FrameChannel& channel, wire::Kind kind, wire::Reader body);
+
   Engine& engine_;
+  const OnOpen on_open_;
   PollOutput no_output_;
   bool warned_ = false;
 };

@@ -89,12 +89,14 @@ struct TxFlow : Link<InTable>, Link<Queued>, Link<Offered> {
   bool needs_connection = false;          // Datagrams will not do, until it has had one.
 
   const PeerKey key;
-  std::vector<Path> paths;   // Never empty. The first is in use, and the others are alternatives.
-  Owned<ibv_ah> plain_ah;    // The program may destroy its own while a WQE still waits.
-  uint8_t absent_ports = 0;  // A bit for each port choice that is not the peer's.
-  uint8_t silences = 0;      // Connection attempts in a row that got no answer.
-  uint8_t stalls = 0;        // Refusals in a row.
-  Time since{};              // When it began to wait. The oldest gets the next connection slot.
+  std::vector<Path> paths;  // The program's address handles, never none. The first is in use.
+  std::optional<RailPath> next_path;  // In place of its PeerHost's, which it has found dead.
+  Owned<ibv_ah> plain_ah;             // The program may destroy its own while a WQE still waits.
+  uint8_t absent_ports = 0;           // A bit for each port choice that is not the peer's.
+  uint8_t silences = 0;               // Connection attempts in a row that got no answer.
+  uint8_t silences_on_path = 0;       // Those of them since it last chose another path.
+  uint8_t stalls = 0;                 // Refusals in a row.
+  Time since{};  // When it began to wait. The oldest gets the next connection slot.
   Time retry_at{};
   Time deadline = kNever;        // For a sign of life from the peer.
   Time give_up_at = kNever;      // On a receiver that is alive and takes nothing.

@@ -144,7 +144,8 @@ void TxFlowTable::fail(TxFlow& flow, ibv_wc_status status) {
   List<TxFlow, Queued>::remove(flow);
   flow.enter(TxFlow::State::idle);
   flow.awaits_write = flow.paused = flow.resumable = false;
-  flow.absent_ports = flow.silences = flow.stalls = 0;
+  flow.absent_ports = flow.silences = flow.silences_on_path = flow.stalls = 0;
+  flow.next_path.reset();
   flow.deadline = flow.give_up_at = flow.in_doubt_since = flow.linger_until = kNever;
   flow.retry_at = {};
   housekeeping_.request();

@@ -19,6 +19,7 @@ void add_path(TxFlow& flow, const Path& path) {
       flow.enter(TxFlow::State::idle);
     }
     flow.paths = {path};
+    flow.next_path.reset();
   } else if (flow.paths.size() < kMaxPaths && std::ranges::none_of(flow.paths, is_same)) {
     flow.paths.push_back(path);
   }
@@ -51,7 +52,9 @@ void TxFlowTable::find_channel_for(TxFlow& flow) {
 bool TxFlowTable::try_to_join(TxFlow& flow) {
   FrameChannel* channel = find_channel_(flow);
   if (channel == nullptr) {
-    if (flow.in_doubt_since != kNever || !datagram_peers_.adopt(flow)) return false;
+    // Datagrams take only the first path.
+    const bool is_rerouted = !paths_.path_for(flow).route.has_ends_of(flow.path().route);
+    if (flow.in_doubt_since != kNever || is_rerouted || !datagram_peers_.adopt(flow)) return false;
     scheduler_.has_unconnected_flows = true;
     return true;
   }
@@ -69,6 +72,7 @@ void TxFlowTable::attach(TxFlow& flow, FrameChannel& channel) {
   flow.stream = static_cast<uint16_t>(channel.tx_streams.size() - 1);
   flow.channel = &channel;
   flow.enter(TxFlow::State::open);
+  flow.next_path.reset();
   flow.needs_open = true;
   flow.paused = flow.resumable = flow.needs_connection = false;
   // What has waited is worth full frames.
@@ -180,8 +184,18 @@ void TxFlowTable::on_channel_lost(FrameChannel& channel) {
       scheduler_.complete(flow->order, flow->on_device.pop_front(), IBV_WC_RETRY_EXC_ERR);
     }
     rewind(*flow);
+    if (channel.is_unreachable) paths_.avoid(*flow, channel.path);
     if (flow->has_work()) wait_for_channel(*flow);
   }
+}
+
+bool TxFlowTable::avoid_path(TxFlow& flow, const RailPath& failed) {
+  if (!paths_.avoid(flow, failed)) return false;
+  for (TxFlow& other : waiting) {
+    if (other.peer.pool == flow.peer.pool && other.path().route.has_ends_of(flow.path().route))
+      paths_.avoid(other, failed);
+  }
+  return true;
 }
 
 void TxFlowTable::learn(TxEndpoint& sender, const PeerKey& key, uint64_t incarnation,
@@ -213,6 +227,7 @@ void TxFlowTable::check_timers(TxFlow& flow, Time now) {
       if (flow.paths.size() == 1) return give_up(flow, "it has not answered within rd_timeout");
       leave_channel(flow);
       flow.paths.erase(flow.paths.begin());
+      flow.next_path.reset();
       flow.deadline = kNever;
       return wait_for_channel(flow);
     }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "emul/transport/datagram_peers.h"
+#include "emul/transport/path_table.h"
 #include "emul/transport/ud_fallback.h"
 
 namespace verbshim {
@@ -13,12 +14,14 @@ class TxFlowTable {
   using FindChannel = std::function<FrameChannel*(const TxFlow&)>;
 
   TxFlowTable(const DeviceContext& ctx, Housekeeping& housekeeping, TxScheduler& scheduler,
-              UdFallback& ud, DatagramPeers& datagram_peers, FindChannel find_channel)
+              UdFallback& ud, DatagramPeers& datagram_peers, PathTable& paths,
+              FindChannel find_channel)
       : ctx_(ctx),
         housekeeping_(housekeeping),
         scheduler_(scheduler),
         ud_(ud),
         datagram_peers_(datagram_peers),
+        paths_(paths),
         find_channel_(std::move(find_channel)) {}
 
   // The flows that need a channel, oldest first.
@@ -54,6 +57,9 @@ class TxFlowTable {
   TxFlow& abandon_attempt(FrameChannel& channel);
   // The channel's queue pair has been destroyed. Its flows send their messages again on another.
   void on_channel_lost(FrameChannel& channel);
+  // The flow tries its host's next path, and so do those that wait for the same pool. Returns false
+  // if it has no other path, or has left this one already.
+  bool avoid_path(TxFlow& flow, const RailPath& failed);
   // A peer has said who it is, so a reply needs no handshake of its own.
   void learn(TxEndpoint& sender, const PeerKey& key, uint64_t incarnation, uint64_t pool);
   // Acts on the timers that have expired, and frees the flows that are idle.
@@ -92,6 +98,7 @@ class TxFlowTable {
   TxScheduler& scheduler_;
   UdFallback& ud_;
   DatagramPeers& datagram_peers_;
+  PathTable& paths_;
   const FindChannel find_channel_;
   List<TxFlow, InTable> flows_;
   uint64_t next_flow_id_ = random_id();

@@ -13,7 +13,7 @@ bool UdFallback::adopt(TxFlow& flow) try {
   flow.enter(TxFlow::State::plain);
   scheduler_.has_unconnected_flows = true;
   flow.deadline = kNever;
-  flow.absent_ports = flow.silences = 0;
+  flow.absent_ports = flow.silences = flow.silences_on_path = 0;
   ready.push_back(flow);
   return true;
 } catch (const std::exception&) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -22,7 +23,8 @@ inline constexpr uint8_t kMaxVersion = 2;
 inline constexpr uint8_t kInvalidates = 1 << 0;  // A rendezvous payload may invalidate an rkey.
 inline constexpr uint8_t kRaw = 1 << 1;          // RawOffer records, and raw connections.
 inline constexpr uint8_t kDatagrams = 1 << 2;    // DatagramPort records, and datagrams.
-inline constexpr uint8_t kFeatures = kInvalidates | kRaw | kDatagrams;
+inline constexpr uint8_t kStandby = 1 << 3;  // StandbyAddresses, rerouted requests and key records.
+inline constexpr uint8_t kFeatures = kInvalidates | kRaw | kDatagrams | kStandby;
 
 inline constexpr uint32_t kMaxEager = 8192;  // Bytes of the longest payload inside a frame.
 inline constexpr uint32_t kFrameBytes = kMaxEager + 256;
@@ -61,6 +63,9 @@ inline Status absent(Service service) {
 struct Hello {
   static constexpr size_t kMinBytes = 56;
   static constexpr uint8_t kRawConnection = 2;  // A value of `direct`, only after a RawOffer.
+  // A flag among the features. The request comes by a path other than the programs' own, and
+  // `known_pool` holds the token of their addresses, plus 1 if it would not have been zero.
+  static constexpr uint8_t kRerouted = 1 << 7;
 
   uint32_t magic = kMagic;
   uint8_t min_version = kMinVersion;  // The sender speaks these and all between.
@@ -119,6 +124,10 @@ enum class Kind : uint8_t {
   first_extension = 128,
   raw_offer = first_extension,
   datagram_port,
+  standby_addresses,
+  key_query,
+  key_answer,
+  key_revoked,
 };
 
 // A message is followed by its payload. An RTS (request to send) is not: that comes as a send of
@@ -198,6 +207,26 @@ struct RawOffer {
 // An extension's body. The sender's pool takes datagrams from the receiver's.
 struct DatagramPort {
   uint32_t qp_num;  // Of a UD queue pair with kDatagramQkey.
+};
+
+// An extension's body. The sender's pool can be reached at these addresses too. It counts only on a
+// connection between the programs' own addresses.
+struct StandbyAddresses {
+  static constexpr uint32_t kMax = 4;
+
+  uint32_t count;                                       // At most kMax.
+  std::array<std::array<uint8_t, 16>, kMax> addresses;  // GIDs; IPv4 is in its mapped form.
+};
+
+// The body of key_query and of key_revoked, on a direct connection whose passive end is on a
+// standby. The active end asks for one key at a time, and forgets an answer that is revoked.
+struct Key {
+  uint32_t rkey;  // As the programs know it.
+};
+
+struct KeyAnswer {
+  uint32_t rkey;          // Of the query.
+  uint32_t standby_rkey;  // For RDMA on this connection. Zero if there is none.
 };
 
 inline constexpr uint32_t kDatagramQkey = 0x76736864;

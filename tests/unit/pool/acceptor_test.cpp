@@ -25,7 +25,7 @@ TEST_F(PoolAcceptor, PicksTheHighestVersionThatBothSpeak) {
 TEST_F(PoolAcceptor, DeclinesFeaturesThatItDoesNotKnow) {
   MockPeer peer;
   wire::Hello hello = peer.hello();
-  hello.features = 0xff;
+  hello.features = 0xff & ~wire::Hello::kRerouted;
   const wire::Answer answer = peer.connect(hello);
   EXPECT_EQ(answer.status, wire::Status::ok);
   EXPECT_EQ(answer.features, wire::kFeatures);
