@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <csignal>
 #include <cstdio>
 #include <deque>
@@ -27,6 +28,7 @@ constexpr const char* kUsage = R"(usage: rd_traffic [OPTION]...
   --ranks N      how many processes (2; at most 64)
   --messages N   from each to each (100)
   --longest N    one message in 16 has up to N bytes, the rest up to 600
+  --length N     in place of that, every message has N bytes
   --first RANK   the others send nothing until they have heard from this one
   --victim RANK  kill this one when every stream has begun
   --hold         send until standard input ends, and only then count --messages;
@@ -37,6 +39,7 @@ struct Plan {
   unsigned ranks = 2;
   unsigned messages = 100;
   unsigned longest = kSmall;
+  unsigned length = 0;
   unsigned first = kNobody;
   unsigned victim = kNobody;
   bool hold = false;
@@ -52,6 +55,7 @@ struct Board {
   Milestone finished;
   std::atomic<uint64_t> received;
   std::atomic<uint64_t> failed;
+  std::array<std::atomic<double>, kMaxRanks> longest_gaps;  // Seconds between a rank's arrivals.
 };
 
 uint64_t seed_of(unsigned from, unsigned to, uint64_t number) {
@@ -65,7 +69,8 @@ class Rank {
         board_(board),
         self_(self),
         node_(self % 2 == 0 ? Site::near : Site::far),
-        endpoint_(node_, {.depth = kDepth, .capacity = std::max<size_t>(kSmall, plan.longest)}),
+        endpoint_(node_, {.depth = kDepth,
+                          .capacity = std::max<size_t>({kSmall, plan.longest, plan.length})}),
         next_target_(self) {}
 
   void run() {
@@ -92,9 +97,11 @@ class Rank {
     uint64_t posted = 0;
     uint64_t received = 0;
     bool failed = false;
+    std::array<uint8_t, kGrhSize> first_grh{};
   };
 
   [[nodiscard]] size_t length_of(uint64_t seed) const {
+    if (plan_.length != 0) return plan_.length;
     const uint64_t hash = seed * 0x9e3779b97f4a7c15 >> 32;
     return hash / 16 % ((hash % 16 == 0 ? plan_.longest : kSmall) + 1);
   }
@@ -164,13 +171,21 @@ class Rank {
       const uint64_t number = peers_.at(rank).received++;
       const uint64_t seed = seed_of(rank, self_, number);
       endpoint_.inbox().verify(wc, seed, length_of(seed));
+      const std::span grh(endpoint_.inbox().header_of(wc), kGrhSize);
+      if (number == 0) std::ranges::copy(grh, peers_.at(rank).first_grh.begin());
+      if (!std::ranges::equal(grh, peers_.at(rank).first_grh))
+        throw std::runtime_error("the source address has changed");
       // Only another sender's message may overtake a large one.
       if (plan_.ranks == 2) require_equal("the receive that completed", wc.wr_id, number);
       endpoint_.inbox().post_again(endpoint_.qp(), wc);
       if (number == 0 && ++peers_heard_ == plan_.ranks - 1) board_.flowing.reach();
     }
+    if (taken == 0) return false;
     board_.received += taken;
-    return taken != 0;
+    const double now = monotonic_seconds();
+    const double gap = now - std::exchange(last_arrival_, now).value_or(now);
+    if (gap > board_.longest_gaps.at(self_)) board_.longest_gaps.at(self_) = gap;
+    return true;
   }
 
   // Many processes that poll would leave no time for the kernel to move packets.
@@ -189,22 +204,19 @@ class Rank {
   unsigned next_target_;
   unsigned peers_heard_ = 0;
   bool totals_fixed_ = false;
+  std::optional<double> last_arrival_;
 };
 
 Plan parse(int argc, char** argv) {
-  static constexpr option kOptions[] = {{"ranks", required_argument, nullptr, 'r'},
-                                        {"messages", required_argument, nullptr, 'm'},
-                                        {"longest", required_argument, nullptr, 'l'},
-                                        {"first", required_argument, nullptr, 'f'},
-                                        {"victim", required_argument, nullptr, 'v'},
-                                        {"hold", no_argument, nullptr, 'h'},
-                                        {nullptr, 0, nullptr, 0}};
+  static constexpr option kOptions[] = {
+      {"ranks", required_argument, nullptr, 'r'},   {"messages", required_argument, nullptr, 'm'},
+      {"longest", required_argument, nullptr, 'l'}, {"length", required_argument, nullptr, 'n'},
+      {"first", required_argument, nullptr, 'f'},   {"victim", required_argument, nullptr, 'v'},
+      {"hold", no_argument, nullptr, 'h'},          {nullptr, 0, nullptr, 0}};
   Plan plan;
-  const std::map<int, unsigned*> numbers{{'r', &plan.ranks},
-                                         {'m', &plan.messages},
-                                         {'l', &plan.longest},
-                                         {'f', &plan.first},
-                                         {'v', &plan.victim}};
+  const std::map<int, unsigned*> numbers{{'r', &plan.ranks},   {'m', &plan.messages},
+                                         {'l', &plan.longest}, {'n', &plan.length},
+                                         {'f', &plan.first},   {'v', &plan.victim}};
   for (int key = 0; (key = getopt_long(argc, argv, "", kOptions, nullptr)) != -1;) {
     if (key == '?') throw std::invalid_argument(kUsage);
     if (key == 'h') {
@@ -259,7 +271,10 @@ bool run(const Plan& plan) {
     if (rank.pid() != 0 && !rank.succeeds()) return false;
   }
   announce(std::to_string(board->received) + " messages checked, " + std::to_string(board->failed) +
-           " sends failed");
+           " sends failed, longest gap " +
+           std::to_string(std::lround(
+               1000 * *std::max_element(board->longest_gaps.begin(), board->longest_gaps.end()))) +
+           " ms");
   return true;
 }
 

@@ -1,8 +1,8 @@
 # The simulated device. It carries librdmacm's name, so that once it is linked or preloaded it is
 # also the connection manager that the plugin finds.
 add_library(verbshim_sim SHARED
-  cm_protocol.cpp control.cpp cq.cpp event_pipe.cpp events.cpp memory.cpp network.cpp posting.cpp provider.cpp
-  qp.cpp queries.cpp rdmacm.cpp responder.cpp srq.cpp transport.cpp)
+  cm_protocol.cpp control.cpp cq.cpp event_pipe.cpp events.cpp links.cpp memory.cpp network.cpp
+  posting.cpp provider.cpp qp.cpp queries.cpp rdmacm.cpp responder.cpp srq.cpp transport.cpp)
 set_target_properties(verbshim_sim PROPERTIES
   OUTPUT_NAME rdmacm SOVERSION 1)
 target_link_libraries(verbshim_sim PUBLIC PkgConfig::ibverbs Threads::Threads PRIVATE ${CMAKE_DL_LIBS})

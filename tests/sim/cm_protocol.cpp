@@ -44,8 +44,11 @@ struct Message {
   uint64_t sender;
   std::function<void()> arrive;
   int tries = 0;
+  uint64_t resets = network().resets;
 
   void operator()() {
+    if (resets != network().resets) return;
+    count_step();
     if (reachable(*from, *to)) {
       arrive();
     } else if (++tries == resends) {
@@ -146,7 +149,7 @@ bool hears(const CmId& listener, const CmId& from, const Offer& offer) {
 
 void request_arrives(const CmId& from, const Offer& offer) {
   const rdma_addr& address = from.route.addr;
-  const auto found = cm().ports.find({from.peer_host, from.ps, port_of(address.dst_addr)});
+  const auto found = cm().ports.find({from.peer_host->machine, from.ps, port_of(address.dst_addr)});
   CmId* listener = found != cm().ports.end() ? found->second : nullptr;
   if (listener == nullptr || !hears(*listener, from, offer)) {
     reject_arrives(offer.serial, no_listener, {});
@@ -218,7 +221,7 @@ CmId& add_id(rdma_event_channel* channel, void* context, rdma_port_space space, 
 void remove_id(CmId& id) {
   if (id.state == State::connected) send_disconnect(id);
   if (id.state >= State::connecting && id.state <= State::replied) send_reject(id, nullptr, 0);
-  if (id.owns_port) cm().ports.erase({id.host, id.ps, port_of(id.route.addr.src_addr)});
+  if (id.owns_port) cm().ports.erase({id.host->machine, id.ps, port_of(id.route.addr.src_addr)});
 
   auto& channel = *static_cast<CmChannel*>(id.channel);
   const bool was_readable = !channel.events.empty();

@@ -34,17 +34,23 @@ void reset(int devices, const Personality& personality) {
     net.hosts.push_back(added);
   }
   net = {.hosts = std::move(net.hosts),
+         .resets = net.resets + 1,
          .offered = devices,
          .personality = personality,
          .faults = {},
          .locked = net.locked,
          .totals = {},
          .runnable = {},
-         .multicast = {}};
+         .multicast = {},
+         .link_changes = {},
+         .stragglers = {}};
   for (Host* each : net.hosts) {
     each->node_type = is_iwarp() ? IBV_NODE_RNIC : IBV_NODE_CA;
     each->transport_type = is_iwarp() ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
+    each->machine = each;
+    each->network_number = 0;
     each->link_up = true;
+    each->is_removed = false;
     each->holds_connects = false;
     each->next_qp_number = first_qp_number;
     each->rc_qp_limit = INT64_MAX;
@@ -61,16 +67,6 @@ void set_faults(const Faults& faults) {
   const Lock lock;
   network().faults = faults;
   network().random_state = faults.seed;
-}
-
-void set_link(int device, bool up) {
-  const Lock lock;
-  host(device).link_up = up;
-  if (!up) return;
-  for (const auto& [number, qp] : host(device).qps) {
-    wake(*qp);
-    wake_peer(*qp);
-  }
 }
 
 int kill_connections(int count) {

@@ -15,6 +15,9 @@ class EventPipe {
 
   // The reading end, which the caller owns, or -1.
   int open();
+  // The same with a pseudo-terminal, whose reads fail with EIO after hang_up().
+  int open_terminal();
+  void hang_up();
   void write(const void* record) const;
   // Takes back the events of `object` that nobody has read, and returns their number.
   uint32_t withdraw(const void* object) const;
@@ -22,6 +25,7 @@ class EventPipe {
  private:
   size_t record_size_;
   int writer_ = -1;
+  int terminal_ = -1;  // Its reading end, which the caller owns.
 };
 
 // For a use of the device that would corrupt or crash a real provider.

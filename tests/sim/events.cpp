@@ -32,9 +32,11 @@ SIM_EXPORT ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
   if (fails("create_comp_channel")) return nullptr;
   auto channel = std::make_unique<Channel>();
   channel->context = context;
-  channel->fd = channel->events.open();
+  channel->fd =
+      network().personality.is_removable ? channel->events.open_terminal() : channel->events.open();
   if (channel->fd < 0) return nullptr;
   ++host_of(context).usage.channels;
+  host_of(context).channels.push_back(channel.get());
   return channel.release();
 }
 
@@ -45,6 +47,7 @@ SIM_EXPORT int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
   if (busy) return EBUSY;
   const Lock lock(channel->context);
   --host_of(channel->context).usage.channels;
+  std::erase(host_of(channel->context).channels, channel);
   close(channel->fd);
   delete static_cast<Channel*>(channel);
   return 0;

@@ -40,6 +40,7 @@ Scheduler& scheduler() {
 }
 
 thread_local Host* last_used = nullptr;
+bool is_in_removed_device = false;  // Under the lock: a verb of such a device holds it.
 
 void* keep_time(void* /*unused*/) {
   Scheduler& self = scheduler();
@@ -90,9 +91,13 @@ Network& network() {
 
 Lock::Lock() { scheduler().mutex.lock(); }
 
-Lock::Lock(ibv_context* used) : Lock() { last_used = &host_of(used); }
+Lock::Lock(ibv_context* used) : Lock() {
+  last_used = &host_of(used);
+  is_in_removed_device = last_used->is_removed;
+}
 
 Lock::~Lock() {
+  is_in_removed_device = false;
   run_queue_pairs();
   scheduler().mutex.unlock();
 }
@@ -151,7 +156,11 @@ static bool count_down(uint64_t& left, const char* call, int error) {
   return true;
 }
 
-bool fails(const char* call) { return count_down(network().calls_until_failure, call, ENOMEM); }
+bool fails(const char* call) {
+  // Posting writes to memory, and never enters the kernel.
+  if (is_in_removed_device && std::strstr(call, "post") == nullptr) return errno = EIO, true;
+  return count_down(network().calls_until_failure, call, ENOMEM);
+}
 
 bool release_fails(const char* call) {
   return count_down(network().releases_until_failure, call, EIO);

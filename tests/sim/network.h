@@ -15,8 +15,10 @@
 
 namespace sim {
 
+struct Channel;
 struct Qp;
 struct Region;
+struct Send;
 using Clock = std::chrono::steady_clock;
 
 struct Host : ibv_device {
@@ -27,7 +29,10 @@ struct Host : ibv_device {
   uint64_t core_support = 0;
 
   int index = 0;
+  Host* machine = this;  // The first device of its machine, which has the ports of all.
+  int network_number = 0;
   bool link_up = true;
+  bool is_removed = false;
   bool holds_connects = false;
   uint32_t next_qp_number = 0;
   int64_t rc_qp_limit = 0;
@@ -35,12 +40,25 @@ struct Host : ibv_device {
   std::map<uint32_t, Qp*> qps;
   Handles<Region*> keys;
   Usage usage;
+  std::vector<Channel*> channels;
   std::vector<void*> contexts;        // Shows leak checkers the start of each open one.
   ibv_context* cm_context = nullptr;  // Opened at first need and kept, as librdmacm does.
 };
 
+// A request that was on a link when that went down.
+struct Straggler {
+  Host* from;
+  Host* to;
+  uint32_t sender;
+  uint32_t receiver;
+  uint32_t psn;
+  std::shared_ptr<Send> send;
+  std::vector<uint8_t> payload;
+};
+
 struct Network {
   std::vector<Host*> hosts;  // Never shrinks: programs keep pointers to devices.
+  uint64_t resets = 0;       // What was on its way at a reset never arrives.
   int offered = 0;
   Personality personality;
   Faults faults;
@@ -53,6 +71,8 @@ struct Network {
   Totals totals;
   std::vector<Qp*> runnable;
   std::vector<std::pair<ibv_gid, Qp*>> multicast;
+  std::multimap<uint64_t, std::pair<int, bool>> link_changes;  // By step: a device, and up.
+  std::vector<Straggler> stragglers;
 };
 
 Network& network();
@@ -80,8 +100,10 @@ uint16_t next_hop(const Host& from, const Host& to);
 inline uint16_t lid_of(const Host& host) { return host.index + 1; }
 ibv_gid gid_of(const Host& host, int index);
 inline bool reachable(const Host& from, const Host& to) {
-  return &from == &to || (from.link_up && to.link_up);
+  return &from == &to || (from.link_up && to.link_up && from.network_number == to.network_number);
 }
+// Makes the changes of links that are due.
+void count_step();
 
 // Counts a call for fail_call. Sets errno if this is the one.
 bool fails(const char* call);

@@ -137,6 +137,7 @@ struct Send {
   uint32_t window_key;   // When a binding was posted.
   ibv_wc_status status;  // Once it has been executed.
   std::array<uint8_t, max_inline> inline_data;
+  const uint8_t* copy;  // A straggler's payload, in place of the buffers.
 };
 
 struct Qp : ibv_qp_ex {
@@ -186,6 +187,13 @@ void await_acknowledgements(pthread_mutex_t& mutex, pthread_cond_t& changed,
 // posting.cpp
 void add_builders(Qp& qp);
 
+inline bool can_receive(const Qp& qp) {
+  return qp.attr.qp_state == IBV_QPS_RTR || qp.attr.qp_state == IBV_QPS_RTS;
+}
+
+// links.cpp
+void keep_in_flight(Qp& sender, Send& send, const Qp& receiver);
+
 // transport.cpp
 Qp* connected_peer(const Qp& qp);
 void wake(Qp& qp);
@@ -197,6 +205,7 @@ void fail(Qp& qp);
 // responder.cpp. Both return the sender's status; RNR_RETRY_EXC_ERR means that nothing was done.
 ibv_wc_status execute(Qp& sender, Send& send, Qp& receiver);
 ibv_wc_status execute_locally(Qp& sender, Send& send);
+std::vector<uint8_t> payload_of(Qp& sender, Send& send);
 
 // cm_protocol.cpp
 void break_iwarp_connection(Qp& qp);

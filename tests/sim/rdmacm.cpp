@@ -77,13 +77,13 @@ int bind_id(CmId& id, const sockaddr* address) {
   if (id.state != State::idle) return EINVAL;
   const in_addr ip = ipv4_part(address);
   Host* host = ip.s_addr == INADDR_ANY ? &current_host() : find_host(ip);
-  if (host == nullptr) return EADDRNOTAVAIL;
+  if (host == nullptr || (host->is_removed && ip.s_addr != INADDR_ANY)) return EADDRNOTAVAIL;
   uint16_t port = port_of(*address);
-  if (port != 0 && cm().ports.contains({host, id.ps, port})) return EADDRINUSE;
-  while (port == 0 || cm().ports.contains({host, id.ps, port})) {
+  if (port != 0 && cm().ports.contains({host->machine, id.ps, port})) return EADDRINUSE;
+  while (port == 0 || cm().ports.contains({host->machine, id.ps, port})) {
     port = htons(first_ephemeral_port + cm().next_port++ % ephemeral_ports);
   }
-  cm().ports[{host, id.ps, port}] = &id;
+  cm().ports[{host->machine, id.ps, port}] = &id;
   store(id.route.addr.src_storage, address);
   if (family == AF_IB) {
     reinterpret_cast<sockaddr_ib&>(id.route.addr.src_storage).sib_sid =

@@ -61,6 +61,10 @@ bool is_atomic(ibv_wr_opcode opcode) {
 
 bool add_payload(Memory& memory, Qp& sender, Send& send) {
   const bool written = send.wr.opcode == IBV_WR_RDMA_READ || is_atomic(send.wr.opcode);
+  if (send.copy != nullptr) {
+    memory.add(const_cast<uint8_t*>(send.copy), send.length);
+    return true;
+  }
   if ((send.wr.send_flags & IBV_SEND_INLINE) != 0 && !written) {
     memory.add(send.inline_data.data(), send.length);
     return true;
@@ -222,6 +226,16 @@ ibv_wc_status execute_locally(Qp& sender, Send& send) {
   }
   Memory payload;
   return add_payload(payload, sender, send) ? IBV_WC_SUCCESS : IBV_WC_LOC_PROT_ERR;
+}
+
+std::vector<uint8_t> payload_of(Qp& sender, Send& send) {
+  std::vector<uint8_t> bytes(send.length);
+  Memory from;
+  Memory to;
+  add_payload(from, sender, send);
+  to.add(bytes.data(), bytes.size());
+  from.copy_to(to);
+  return bytes;
 }
 
 ibv_wc_status execute(Qp& sender, Send& send, Qp& receiver) {

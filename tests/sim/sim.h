@@ -51,6 +51,7 @@ struct Personality {
   bool has_qp_ex = true;
   bool creates_qp_through_ex = false;  // create_qp calls the context's create_qp_ex.
   bool purges_completions = false;     // Those of a queue pair that is reset or destroyed.
+  bool is_removable = false;           // Its completion channels can fail as the kernel's do.
 };
 
 inline constexpr Personality plain{};
@@ -96,8 +97,11 @@ inline constexpr std::array personalities{plain, iwarp, irdma, erdma, mana, ioni
 // have been closed.
 void reset(int devices = 2, const Personality& personality = plain);
 
-// Each device is a host of its own. This address is also its GID 1.
+// Each device is a host of its own at first. This address is also its GID 1.
 in_addr address(int device);
+// Puts the device in the machine of another, whose listeners on every address then hear it too. It
+// reaches only the devices on its own network, and all begin on network 0.
+void add_to_machine(int device, int first_device, int network_number);
 
 // Makes the next queue pair of `device` take the first free number from `number` on.
 void set_next_qp_number(int device, uint32_t number);
@@ -107,11 +111,19 @@ struct Faults {
   double loss = 0;     // Drops UD and UC messages; RC messages and acknowledgements are resent.
   double delayed = 0;  // The share of messages, the connection manager's too, that are held back.
   std::chrono::microseconds max_delay{200};
+  // A link that is down loses acknowledgements too, and holds the first request of each queue pair.
+  // That arrives once the link is back, even if its sender has given up or gone.
+  bool keeps_packets = false;
 };
 void set_faults(const Faults& faults);
 
 // A host whose link is down still reaches itself.
 void set_link(int device, bool up);
+// The same, just before this step of Totals::steps.
+void set_link_at(uint64_t step, int device, bool up);
+// As when the kernel takes a removable device from its programs: its queue pairs stop with no
+// flush, verbs that enter the kernel fail with EIO, and so do reads of its completion channels.
+void remove_device(int device);
 
 // Fails up to `count` RC queue pairs that are connected to another host, chosen by the seed, as a
 // fatal device error would. Returns how many it found.
@@ -154,6 +166,7 @@ Usage usage();
 
 // Since reset.
 struct Totals {
+  uint64_t steps = 0;  // Tries to carry an RC request, its ack, or a connection manager's message.
   uint64_t rc_messages = 0;
   uint64_t ud_messages = 0;
   uint64_t rnr_waits = 0;

@@ -15,10 +15,6 @@ using Wait = Qp::Wait;
 constexpr uint8_t retry_forever = 7;
 constexpr uint32_t psn_mask = 0xffffff;
 
-bool can_receive(const Qp& qp) {
-  return qp.attr.qp_state == IBV_QPS_RTR || qp.attr.qp_state == IBV_QPS_RTS;
-}
-
 Qp* find_qp(Host* host, uint32_t number) {
   if (host == nullptr) return nullptr;
   const auto found = host->qps.find(number);
@@ -149,9 +145,22 @@ void send_datagram(Qp& qp, Send& send) {
                      find_qp(find_host(*qp.host, send.datagram_path), send.wr.wr.ud.remote_qpn));
 }
 
+// Counts a step. Returns whether its packet is lost or held, so that the queue pair must wait.
+bool is_cut_off(Qp& qp) {
+  if (qp.peer_host == nullptr || qp.peer_host == qp.host) return false;
+  count_step();
+  return network().faults.keeps_packets && !reachable(*qp.host, *qp.peer_host);
+}
+
 // Returns false if the send has to wait.
 bool send_reliably(Qp& qp, Send& send) {
+  const bool is_held = is_cut_off(qp);
   Qp* peer = connected_peer(qp);
+  if (is_held) {
+    if (peer != nullptr && qp.waits_for != Wait::peer) keep_in_flight(qp, send, *peer);
+    wait_for_peer(qp);
+    return false;
+  }
   if (peer == nullptr || (peer == &qp && !network().personality.loops_back) ||
       !can_receive(*peer) || !reachable(*qp.host, *peer->host) ||
       ((qp.attr.sq_psn ^ peer->attr.rq_psn) & psn_mask) != 0) {
@@ -181,7 +190,8 @@ bool send_reliably(Qp& qp, Send& send) {
 }
 
 void run(Qp& qp) {
-  if (qp.attr.qp_state != IBV_QPS_RTS || qp.waits_for == Wait::delay || qp.awaits_first_message) {
+  if (qp.attr.qp_state != IBV_QPS_RTS || qp.waits_for == Wait::delay || qp.awaits_first_message ||
+      qp.host->is_removed) {
     return;
   }
   const ibv_qp_type type = qp.qp_base.qp_type;
@@ -204,7 +214,10 @@ void run(Qp& qp) {
       return;
     }
   }
-  if (qp.executed != 0 && !hold_back(qp)) acknowledge(qp);
+  if (qp.executed == 0 || hold_back(qp)) return;
+  if (type == IBV_QPT_RC && is_cut_off(qp)) return wait_for_peer(qp);
+  stop_waiting(qp);
+  acknowledge(qp);
 }
 
 }  // namespace

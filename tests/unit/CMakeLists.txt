@@ -9,7 +9,7 @@ add_executable(unit_tests
   rd_swarm_test.cpp rigs.cpp simulator_test.cpp
   srq_device_test.cpp srq_model_test.cpp swarm.cpp wire_fuzz_test.cpp
   pool/acceptor_test.cpp pool/connection_cache_test.cpp pool/connector_test.cpp
-  pool/frame_supply_test.cpp pool/ports_test.cpp
+  pool/frame_supply_test.cpp pool/path_table_test.cpp pool/ports_test.cpp
   pool/frame_writer_test.cpp pool/linger_test.cpp pool/mock_peer.cpp pool/rx_flow_table_test.cpp
   pool/datagram_path_test.cpp pool/raw_test.cpp pool/send_queue_test.cpp
   pool/slot_arbiter_test.cpp pool/transport_test.cpp pool/tx_flow_table_test.cpp

@@ -1,6 +1,7 @@
 #include "tests/unit/manual_clock.h"
 
 #include <sys/epoll.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <stdexcept>
@@ -54,8 +55,10 @@ void ManualClock::advance(std::chrono::nanoseconds span) const {
   manual_nanoseconds += span.count();
   // The first wait may have begun before the time changed.
   const uint64_t settled = idle_waits + 2;
-  for (Deadline deadline; idle_waits < settled && !plugin_threads().empty();)
+  for (Deadline deadline; idle_waits < settled && !plugin_threads().empty();) {
     deadline.pause("the plugin's thread to be idle");
+    usleep(300);
+  }
 }
 
 }  // namespace verbshim::test

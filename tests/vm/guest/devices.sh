@@ -63,3 +63,59 @@ no_srq() { LD_PRELOAD="$BUILD/tests/vm/libno_srq.so${LD_PRELOAD:+ $LD_PRELOAD}" 
 # kernel_count KIND [FILTER...]: programs' objects, such as `kernel_count qp type RC pid 12`.
 # KIND is qp, srq, cq, mr, pd or cm_id.
 kernel_count() { rdma resource show "$@" | awk '/ pid / {count++} END {print count + 0}'; }
+
+# two_links: adds four devices that nothing has used, since Soft-RoCE's connection manager does not
+# recover from a link that has been down. NEAR and FAR, at NEAR_IP and FAR_IP, are joined by one
+# veth pair, and NEAR_STANDBY and FAR_STANDBY by another. Each interface is named v and its device.
+# VERBSHIM_CONFIG gives the first two their standbys.
+# shellcheck disable=SC2034  # The suites use these.
+two_links() {
+  local count=1
+  [[ ! -e /run/two-links ]] || count=$(($(</run/two-links) + 1))
+  echo "$count" >/run/two-links
+  NEAR=near$count FAR=far$count NEAR_STANDBY=near${count}s FAR_STANDBY=far${count}s
+  NEAR_IP=198.18.$count.1 FAR_IP=198.18.$count.2
+  add_link "$NEAR" "$FAR" "198.18.$count"
+  add_link "$NEAR_STANDBY" "$FAR_STANDBY" "198.19.$count"
+  export VERBSHIM_CONFIG=/run/two-links.conf
+  printf '[device %s]\npool_standby = %s\n' "$NEAR" "$NEAR_STANDBY" "$FAR" "$FAR_STANDBY" \
+    >"$VERBSHIM_CONFIG"
+}
+
+# add_link DEVICE DEVICE PREFIX
+add_link() {
+  sysctl -qw net.ipv4.conf.all.accept_local=1 net.ipv4.conf.all.rp_filter=0
+  ip -batch - <<LINKS
+link add v$1 mtu 9000 type veth peer name v$2 mtu 9000
+addr add $3.1/24 dev v$1
+addr add $3.2/24 dev v$2
+link set v$1 up
+link set v$2 up
+LINKS
+  ip -batch - <<NEIGHBOURS
+neigh add $3.2 dev v$1 lladdr $(<"/sys/class/net/v$2/address")
+neigh add $3.1 dev v$2 lladdr $(<"/sys/class/net/v$1/address")
+NEIGHBOURS
+  rdma link add "$1" type rxe netdev "v$1"
+  rdma link add "$2" type rxe netdev "v$2"
+  wait_until 30 has_address "$1"
+  wait_until 30 has_address "$2"
+}
+
+# impair_first_link NETEM_ARGUMENTS...: both ways between NEAR and FAR.
+impair_first_link() {
+  tc qdisc replace dev "v$NEAR" root netem "$@"
+  tc qdisc replace dev "v$FAR" root netem "$@"
+}
+
+# cut_first_link loss|down|delete: the last blocks until the programs have exited.
+cut_first_link() {
+  case $1 in
+    loss) impair_first_link loss 100% ;;
+    down) ip link set "v$NEAR" down ;;
+    delete) rdma link delete "$NEAR" & ;;
+  esac
+}
+
+# has_received DEVICE PACKETS
+has_received() { (($(<"/sys/class/infiniband/$1/ports/1/hw_counters/rcvd_pkts") >= $2)); }

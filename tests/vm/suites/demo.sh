@@ -1,7 +1,9 @@
 # shellcheck shell=bash
-# What scripts/demo shows: the same three programs before and after the plugin is installed.
+# What scripts/demo shows: the same three programs before and after the plugin is installed, and
+# then one of them while its link is cut.
 
 source "$SOURCE/tests/vm/suites/common.sh"
+source "$SOURCE/tests/vm/suites/cut_link.sh"
 
 srq_program=(ibv_srq_pingpong "${RXE0_PINGPONG[@]}")
 xrc_program=(ibv_xsrq_pingpong "${RXE0_PINGPONG[@]}")
@@ -40,4 +42,7 @@ printf '\nWith verbshim, switched on by %s:\n' "$DRIVER_FILE"
 check "ibv_srq_pingpong passes" shown srq_pair "$RXE0" "${srq_program[@]}"
 check "ibv_xsrq_pingpong passes" shown no_srq xrc_pair "${xrc_program[@]}"
 check "ibv_ud_pingpong passes, with VERBSHIM_RD=require" ud_finishes
+
+printf '\nWith a second adapter as pool_standby, and the first link taken down in mid-run:\n'
+VERBSHIM_RD=require check "ibv_ud_pingpong runs on" shown survives_cut down '' "${ud_program[@]}"
 echo
