@@ -16,7 +16,7 @@ endif()
 
 # What scripts/bench runs, apart from the instruction counts.
 add_custom_target(bench)
-add_dependencies(bench bench_shared_locks verbshim verbshim_sim)
+add_dependencies(bench bench_shared_locks rd_traffic verbshim verbshim_sim)
 if(peers_FOUND)
   add_dependencies(bench bench_traffic)
 endif()

@@ -14,7 +14,7 @@ namespace {
 
 constexpr const char* kUsage = R"(usage: bench_traffic OPTION...
 The ends use $TEST_DEVICE and $TEST_PEER_DEVICE. Prints lines of work,number,link,value.
-  --link NAME       rc, ud, native, staged, lent, rd, xrc, rxm, rxd or ucx; may be repeated
+  --link NAME       rc, ud, native, staged, lent, rd, standby, xrc, rxm, rxd or ucx; may be repeated
   --capacity BYTES  of each buffer (4096)
   --window N        messages in flight (128)
   --receives N      posted to each receive queue (256)

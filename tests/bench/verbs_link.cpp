@@ -20,6 +20,7 @@ struct Kind {
   const char* setting;  // Turns the emulation on, with the next field. Null for the bare device.
   const char* value;
   const char* lend = "auto";
+  const char* standby = "none";
 };
 
 constexpr std::array kKinds{
@@ -29,6 +30,7 @@ constexpr std::array kKinds{
     Kind{"staged", IBV_QPT_RC, true, "VERBSHIM_SRQ", "always"},
     Kind{"lent", IBV_QPT_RC, true, "VERBSHIM_SRQ", "always", "always"},
     Kind{"rd", IBV_QPT_UD, false, "VERBSHIM_RD", "require"},
+    Kind{"standby", IBV_QPT_UD, false, "VERBSHIM_RD", "require", "auto", "rxa"},
     Kind{"xrc", IBV_QPT_XRC_SEND, true, "VERBSHIM_XRC", "always"},
 };
 
@@ -39,7 +41,8 @@ Settings settings_of(const Kind& kind) {
   Settings settings{{"VERBSHIM_SRQ", "off"},
                     {"VERBSHIM_RD", "off"},
                     {"VERBSHIM_XRC", "off"},
-                    {"VERBSHIM_SRQ_LEND", kind.lend}};
+                    {"VERBSHIM_SRQ_LEND", kind.lend},
+                    {"VERBSHIM_POOL_STANDBY", kind.standby}};
   if (kind.setting != nullptr) settings.emplace_back(kind.setting, kind.value);
   return settings;
 }
@@ -61,6 +64,8 @@ class VerbsLink final : public Link {
         send_cq_(node_.make_cq(static_cast<int>(shape.window))),
         own_receive_cq_(node_.make_cq(kMostCompletions)),
         receive_cq_(own_receive_cq_.get()) {
+    // The plugin only warns of a standby that is missing, which would then look free of cost.
+    if (kind.name == "standby") open_context(kind.standby);
     fill_payload(payload_.bytes(), kSeed);
     if (kind.type == IBV_QPT_XRC_SEND) {
       domain_ = private_domain(node_);

@@ -21,6 +21,8 @@ SET_UP_SECONDS = 400
 # Masks of the CPUs that Soft-RoCE's kernel threads may use.
 SENDERS_CPU, RECEIVERS_CPU, ANY_CPU = 1, 2, 3
 STOCK_SCRIPT = Path(__file__).resolve().parents[1] / "stock_send_bw.sh"
+GAP_SCRIPT = STOCK_SCRIPT.with_name("failover_gap.sh")
+FAULTS = ("loss", "down", "delete")
 
 # Soft-RoCE needs these with or without the plugin: UCX's UD hangs, and rxm's CQ is too large.
 PEER_SETTINGS = {
@@ -53,7 +55,8 @@ class Experiment:
     @property
     def needs_guest(self) -> bool:
         """An adapter bypasses the kernel: netem cannot drop its packets, and it takes no CPU."""
-        return self.lossy or self.stock or self.kernel_cpus != SENDERS_CPU
+        is_special = self.lossy or self.stock or "standby" in self.links
+        return is_special or self.kernel_cpus != SENDERS_CPU
 
 
 class Cell(NamedTuple):
@@ -98,6 +101,13 @@ RD_FREE, RD_STOCK = (
     Experiment(name, RDS, (("rate", 64),), kernel_cpus=ANY_CPU, stock=stock)
     for name, stock in (("rd-unconfined", False), ("rd-stock-unconfined", True))
 )
+STANDBYS = tuple(
+    Experiment(f"standby-idle-{work}", ("rd", "rd/control", "standby"), ((work, 64),))
+    for work in ("latency", "rate")
+)
+GAPS = tuple(
+    Experiment(f"gap-{size}", FAULTS, (("gap", size),), kernel_cpus=ANY_CPU) for size in (64, 100_000)
+)
 LOSS = Experiment("loss", OTHERS, (("delay", 64), ("rate", 64)), lossy=True)
 FOOTPRINTS = tuple(
     Experiment(
@@ -122,7 +132,7 @@ RANKS = tuple(
 )
 EXPERIMENTS = (
     *(*SIZES, *CROWDS, BUSY, UNCONFINED, *STOCKS, *STEADY, RD_FREE, RD_STOCK, LOSS),
-    *(*FOOTPRINTS, *RANKS),
+    *(*FOOTPRINTS, *RANKS, *STANDBYS, *GAPS),
 )
 
 
@@ -146,6 +156,9 @@ def command(
     program: Path, experiment: Experiment, cells: set[Cell], effort: Effort, in_guest: bool
 ) -> list[str]:
     chosen = [cell for cell in cells_of(experiment) if cell in cells]
+    if experiment in GAPS:
+        faults = (cell.link for cell in chosen)
+        return [str(GAP_SCRIPT), str(effort.runs), str(chosen[0].number), *faults]
     if experiment.stock:
         # A round is one whole run of the program, and such runs vary more than slices do.
         rounds = effort.runs * max(effort.case_ms // 1000, 1)
@@ -154,6 +167,8 @@ def command(
     links = dict.fromkeys(f"--link={cell.link}" for cell in chosen)
     works = dict.fromkeys(f"--{cell.work}={cell.number}" for cell in chosen)
     total_ms = effort.case_ms * len(links) * len(works)
+    if experiment in STANDBYS:
+        total_ms *= 5  # The target is as small as the usual spread.
     # Under loss a slice must be long beside a retransmission time-out.
     slice_ms = effort.slice_ms * (3 if experiment.lossy else 1)
     limit = 2 * total_ms // 1000 + SET_UP_SECONDS
@@ -196,6 +211,8 @@ def script(
         run = [f'env {settings} {words} >"$OUT/{name}.csv" 2>"$OUT/{name}.log"']
         if in_guest:
             run.insert(0, f"echo {experiment.kernel_cpus} >/sys/devices/virtual/workqueue/cpumask")
+        if experiment in STANDBYS:
+            run.insert(0, "two_devices")
         if experiment.lossy:
             run = ["impair_link loss 1%", *run, 'dropped_packets >"$OUT/dropped"', "restore_link"]
         lines += [f'echo "[$SECONDS s] {name}"', *run, f'head "$OUT/{name}.log"']

@@ -6,7 +6,9 @@ from experiments import (
     BUSY,
     CROWDS,
     EXPERIMENTS,
+    FAULTS,
     FOOTPRINTS,
+    GAPS,
     LOSS,
     MIB,
     PEER_COUNTS,
@@ -101,6 +103,18 @@ def footprints(results: Results) -> str:
     return table(header, (row for row in rows if any(row[1:])))
 
 
+def gaps(results: Results) -> str:
+    rows = [
+        [
+            f"{each.works[0][1]:,} B",
+            *(str(results.figure(Cell(each, *each.works[0], fault)) or "") for fault in FAULTS),
+        ]
+        for each in GAPS
+    ]
+    header = ["Messages", "100% loss", "Link down", "`rdma link delete`"]
+    return table(header, (row for row in rows if any(row[1:])))
+
+
 def machine(results: Results) -> str:
     effort = results.effort
     facts = results.about | {
@@ -135,5 +149,6 @@ def sections(results: Results, targets: Iterable[Target]) -> dict[str, str]:
         "free": ratios(results, [RD_FREE, RD_STOCK], "rc", ["rc/control", "rd"]),
         "ranks": ranks(results),
         "loss": ratios(results, [LOSS], "rc", [*others, *PEERS]),
+        "gaps": gaps(results),
         "footprint": footprints(results),
     }

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from experiments import (
     BUSY,
     CROWDS,
+    GAPS,
     KIB,
     LARGE,
     MEDIUM,
@@ -17,6 +18,7 @@ from experiments import (
     ROOMY,
     SIZES,
     SMALL,
+    STANDBYS,
     STEADY,
     STOCKS,
     UNCONFINED,
@@ -97,7 +99,7 @@ class Ratio(Target):
 
     @property
     def control(self) -> str:
-        return "native" if "native" in self.baselines else "rc"
+        return self.baselines[0] if self.baselines[0] in ("native", "rd") else "rc"
 
     def needs(self) -> list[Cell]:
         links = (*self.baselines, self.control, f"{self.control}/control")
@@ -182,6 +184,26 @@ class PastThePool(Target):
         return str(ratio), "", verdict(ratio.value >= self.limit)
 
 
+@dataclass(frozen=True)
+class Gap(Target):
+    """The longest that a stream stood still in any run, in seconds."""
+
+    limit: float
+
+    def needs(self) -> list[Cell]:
+        return cells_of(*GAPS)
+
+    def goal(self) -> str:
+        return f"≤ {self.limit:g} s"
+
+    def judge(self, results: Results) -> tuple[str, str, str]:
+        runs = [results.complete(cell) for cell in self.needs()]
+        if not all(runs):
+            return NOT_MEASURED
+        longest = max(map(max, runs)) / 1000
+        return number(longest), "", verdict(longest <= self.limit)
+
+
 class Locks(Target):
     def goal(self) -> str:
         return "no shared lock"
@@ -214,6 +236,7 @@ RD_RATE = [Cell(SMALL, "rate", 64, "rd")]
 RD_RATE_FREE, RD_RATE_STOCK = ([Cell(each, "rate", 64, "rd")] for each in (RD_FREE, RD_STOCK))
 RD_BANDWIDTH = pick("rate", "rd", cells_of(*STEADY, MEDIUM, LARGE))
 XRC = cells_of(*STEADY, MEDIUM, LARGE) + [Cell(SMALL, "rate", size, "xrc") for size in (8, 64)]
+IDLE_LATENCY, IDLE_RATE = ([Cell(each, *each.works[0], "standby")] for each in STANDBYS)
 
 TARGETS = (
     Count("untouched", "Nothing emulated: instructions added", "untouched.", 0),
@@ -246,5 +269,8 @@ TARGETS = (
     PastThePool("rd-past-pool-free", "The same, threads unconfined", "all-to-all-free", 0.5),
     Ratio("xrc-rate", "XRC ÷ RC: rate", pick("rate", "xrc", XRC), ("rc",), 0.95),
     Ratio("xrc-latency", "XRC ÷ RC: latency", pick("latency", "xrc", XRC), ("rc",), 1.10),
+    Ratio("standby-latency", "RD with an idle standby ÷ without: latency", IDLE_LATENCY, ("rd",), 1.02),
+    Ratio("standby-rate", "The same: rate", IDLE_RATE, ("rd",), 0.98),
+    Gap("standby-gap", "The longest gap in a stream whose link fails", 3),
     Locks("locks", "Threads on separate SRQs and CQs"),
 )
