@@ -258,12 +258,14 @@ void ConnectionCache::move_to_rts(Connection& connection, uint8_t peer_depth, ui
                                   uint8_t reads_in) {
   connection.ring.take_credit(connection.raw ? 1 : peer_depth);
   // On iWARP the kernel moves the queue pair as it connects.
-  if (device_.is_iwarp()) return;
-  sleep_in(connection, [&] {
-    move_to(connection, connection.ring.qp(), IBV_QPS_RTR, reads_out, reads_in);
-    move_to(connection, connection.ring.qp(), IBV_QPS_RTS, reads_out, reads_in);
-    if (connection.active) connection.id.establish();
-  });
+  if (!device_.is_iwarp()) {
+    sleep_in(connection, [&] {
+      move_to(connection, connection.ring.qp(), IBV_QPS_RTR, reads_out, reads_in);
+      move_to(connection, connection.ring.qp(), IBV_QPS_RTS, reads_out, reads_in);
+      if (connection.active) connection.id.establish();
+    });
+  }
+  if (connection.flushed || connection.had_error) fail(ECONNRESET);
 }
 
 void ConnectionCache::mark_open(Connection& connection) {

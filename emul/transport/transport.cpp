@@ -136,7 +136,9 @@ void Transport::on_completion(FrameChannel& channel, const ibv_wc& wc) {
   }
   if (wc.status != IBV_WC_SUCCESS) {
     (wc.status == IBV_WC_WR_FLUSH_ERR ? channel.flushed : channel.had_error) = true;
-    channel.fail_with(wc.status);
+    // On iWARP a rejection flushes the queue pair, and the event that says why may come later.
+    if (!channel.active || channel.state() != FrameChannel::State::connecting)
+      channel.fail_with(wc.status);
   } else if (work == WorkKind::receive) {
     on_receive(channel, wc);
   } else {
@@ -213,9 +215,8 @@ bool Transport::replenish(FrameChannel& channel) {
 void Transport::distrust(FrameChannel& channel) {
   channel.distrusted = true;
   if (channel.is_open()) {
-    log(std::exchange(warned_, true) ? LogLevel::info : LogLevel::warn,
-        "%s: %s broke the protocol, and was disconnected", engine_.ctx().device.name(),
-        channel.path.route.remote.text().c_str());
+    log(LogLevel::warn, "%s: %s broke the protocol, and was disconnected",
+        engine_.ctx().device.name(), channel.path.route.remote.text().c_str());
   }
   channel.fail(nullptr);
 }

@@ -84,20 +84,24 @@ void attach(CmEvent& event, const Offer& offer) {
   param.private_data_len = event.data.size();
 }
 
+Qp* iwarp_qp(const CmId& id) {
+  const auto found = id.host->qps.find(id.param.qp_num);
+  return found != id.host->qps.end() ? found->second : nullptr;
+}
+
 void reject_arrives(uint64_t serial, int reason, const Offer& offer) {
   CmId* id = find_id(serial);
   if (id == nullptr || id->state < State::connecting || id->state > State::replied) return;
+  // The queue pair fails with its TCP connection.
+  if (is_iwarp() && id->state == State::connecting && reason != no_listener) {
+    if (Qp* qp = iwarp_qp(*id)) fail(*qp);
+  }
   if (is_iwarp()) reason = reason == no_listener ? -ECONNREFUSED : -ECONNRESET;
   const bool is_sidr = id->ps == RDMA_PS_UDP;
   if (is_sidr) reason = reason == no_listener ? sidr_unsupported : sidr_reject;
   id->state = State::closed;
   attach(queue_event(*id, is_sidr ? RDMA_CM_EVENT_UNREACHABLE : RDMA_CM_EVENT_REJECTED, reason),
          offer);
-}
-
-Qp* iwarp_qp(const CmId& id) {
-  const auto found = id.host->qps.find(id.param.qp_num);
-  return found != id.host->qps.end() ? found->second : nullptr;
 }
 
 void connect_iwarp_qp(CmId& id) {

@@ -59,5 +59,16 @@ TEST_F(PoolConnector, SlowConnectStopsNeitherTrafficNorOtherConnections) {
   swarm.drain();
 }
 
+TEST_F(PoolConnector, HearsARejectionThatHasFlushedItsQueuePair) {
+  sim::reset(2, sim::iwarp);
+  Swarm swarm(2, 2);
+  swarm.send(0, 1);
+  swarm.drain();
+  // This flow is told to join the connection that the first one made.
+  swarm.send(2, 3);
+  swarm.drain();
+  EXPECT_LT(sim::totals().connection_requests, 20);
+}
+
 }  // namespace
 }  // namespace verbshim::test
