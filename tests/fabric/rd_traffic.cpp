@@ -31,8 +31,8 @@ constexpr const char* kUsage = R"(usage: rd_traffic [OPTION]...
   --length N     in place of that, every message has N bytes
   --first RANK   the others send nothing until they have heard from this one
   --victim RANK  kill this one when every stream has begun
-  --hold         send until standard input ends, and only then count --messages;
-                 each character read prints the progress so far
+  --hold         send until standard input has anything but a newline, and only then count
+                 --messages; each newline prints the progress so far
 )";
 
 struct Plan {
@@ -263,7 +263,7 @@ bool run(const Plan& plan) {
     board->flowing.await(plan.ranks);
     announce("flowing");
     if (plan.victim != kNobody) ranks.at(plan.victim).kill();
-    while (plan.hold && std::getchar() != EOF)
+    while (plan.hold && std::getchar() == '\n')
       announce("so far " + std::to_string(board->received));
     board->released.reach();
   }

@@ -16,6 +16,8 @@ start_traffic() {
 }
 
 finish_traffic() {
+  # A background job may hold the pipe open too.
+  echo -n end >&"$to_traffic"
   exec {to_traffic}>&-
   read -r -u "$from_traffic" summary
   wait "$traffic"

@@ -4,7 +4,7 @@
 source "$SOURCE/tests/fabric/streams.sh"
 source "$SOURCE/tests/vm/suites/cut_link.sh"
 
-logged_twice() { (($(grep -c "$1" "$LOGS/traffic.log") >= 2)); }
+logged_twice() { (($(grep -c "$1" "$LOGS/traffic.log" || true) >= 2)); }
 
 # stream_survives FAULT BYTES
 stream_survives() {

@@ -87,6 +87,8 @@ TEST_F(PoolPathTable, AVersion1PeerGetsAPlainRequestFromTheStandby) {
 
   sim::set_link(1, false);
   peer.post_send(2);
+  for (Deadline deadline; sim::usage(2).qps == 0; deadline.pause("the device to give up"))
+    ASSERT_TRUE(peer.has_no_completion());
   const wire::Hello hello = peer.next_request();
   EXPECT_EQ(hello.features & wire::Hello::kRerouted, 0);
   EXPECT_EQ(hello.known_pool, MockPeer::kPool);

@@ -64,19 +64,31 @@ no_srq() { LD_PRELOAD="$BUILD/tests/vm/libno_srq.so${LD_PRELOAD:+ $LD_PRELOAD}" 
 # KIND is qp, srq, cq, mr, pd or cm_id.
 kernel_count() { rdma resource show "$@" | awk '/ pid / {count++} END {print count + 0}'; }
 
-# two_links: adds four devices that nothing has used, since Soft-RoCE's connection manager does not
-# recover from a link that has been down. NEAR and FAR, at NEAR_IP and FAR_IP, are joined by one
-# veth pair, and NEAR_STANDBY and FAR_STANDBY by another. Each interface is named v and its device.
-# VERBSHIM_CONFIG gives the first two their standbys.
+# two_links: makes four new devices in place of the last, since Soft-RoCE's connection manager does
+# not recover from a link that has been down. NEAR and FAR, which is at FAR_IP, are joined by
+# one veth pair, and NEAR_STANDBY and FAR_STANDBY by another. Each interface is named v and its
+# device. VERBSHIM_CONFIG gives the first two their standbys.
 # shellcheck disable=SC2034  # The suites use these.
 two_links() {
   local count=1
-  [[ ! -e /run/two-links ]] || count=$(($(</run/two-links) + 1))
+  if [[ -e /run/two-links ]]; then
+    count=$(</run/two-links)
+    ip -batch - <<<"link del vnear$count"$'\n'"link del vnear${count}s"
+    count=$((count + 1))
+  else
+    # FAR_IP is this host's too, so a program that names no source would otherwise get FAR.
+    ip -batch - <<RULES
+rule add pref 10 iif lo lookup 7
+rule add pref 20 lookup local
+rule del pref 0
+RULES
+  fi
   echo "$count" >/run/two-links
   NEAR=near$count FAR=far$count NEAR_STANDBY=near${count}s FAR_STANDBY=far${count}s
-  NEAR_IP=198.18.$count.1 FAR_IP=198.18.$count.2
+  FAR_IP=198.18.$count.2
   add_link "$NEAR" "$FAR" "198.18.$count"
   add_link "$NEAR_STANDBY" "$FAR_STANDBY" "198.19.$count"
+  ip route add "$FAR_IP" dev "v$NEAR" table 7
   export VERBSHIM_CONFIG=/run/two-links.conf
   printf '[device %s]\npool_standby = %s\n' "$NEAR" "$NEAR_STANDBY" "$FAR" "$FAR_STANDBY" \
     >"$VERBSHIM_CONFIG"

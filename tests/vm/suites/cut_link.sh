@@ -10,7 +10,7 @@ survives_cut() {
   impair_first_link delay 20ms
   start_server "${@:3}" -d "$FAR$2"
   { wait_until 60 has_received "$FAR" 30 && cut_first_link "$1" && wait; } &
-  run_client "${@:3}" -d "$NEAR$2" "$FAR_IP"
+  run_client "${@:3}" -d "$NEAR$2" "$RXE0"
   wait_server
   wait
   expect_both "$MOVED"
