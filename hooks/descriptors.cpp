@@ -74,7 +74,8 @@ void finish_opening(int command_fd, ib_uverbs_attr& allocated) {
     }
   });
   if (error != 0) {
-    log(LogLevel::warn, "%s: left as it is: %s", context->ctx.device.name(), strerror(error));
+    log(LogLevel::warn, "%s: nothing is emulated, since the plugin could not set itself up: %s",
+        context->ctx.device.name(), strerror(error));
   }
   if (context->ctx.events) return;
   context->unhook();

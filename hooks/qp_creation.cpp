@@ -31,7 +31,8 @@ bool wants_rd(Context& state, const ibv_qp_init_attr_ex& attr, const SharedQueue
   }
   if (attr.srq == nullptr || srq != nullptr) return true;
   if (state.ctx.options.rd == RdMode::prefer) return false;
-  log(LogLevel::error, "%s: reliable datagrams need an emulated SRQ; remove srq = off",
+  log(LogLevel::error,
+      "%s: reliable datagrams need an emulated SRQ; remove srq = off, if it is set",
       state.ctx.device.name());
   fail(EOPNOTSUPP);
 }

@@ -85,7 +85,8 @@ void vendor_set_ops(const Platform& platform, ibv_context* context, const Device
     state->adopt(ops);
   });
   if (error != 0) {
-    log(LogLevel::warn, "%s: left as it is: %s", context->device->name, strerror(error));
+    log(LogLevel::warn, "%s: nothing is emulated, since the plugin could not set itself up: %s",
+        context->device->name, strerror(error));
     if (state != nullptr) vendor_freed_context(context);
   }
   errno = saved_errno;

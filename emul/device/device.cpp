@@ -42,12 +42,15 @@ void Device::fail_to_make(const char* what, bool is_memory) const {
   const uint64_t limit = lockable_bytes();
   if (error != ENOMEM && error != EPERM && error != EAGAIN) {
     log(LogLevel::info, "%s: cannot make %s: %s", name(), what, strerror(error));
+  } else if (is_memory && limit == UINT64_MAX) {
+    log(LogLevel::error,
+        "%s: cannot register %s: the machine, the control group or the device has no more memory",
+        name(), what);
   } else if (is_memory) {
     log(LogLevel::error,
         "%s: no locked memory for %s; raise RLIMIT_MEMLOCK (ulimit -l, or LimitMEMLOCK= under "
-        "systemd), now %s",
-        name(), what,
-        limit != UINT64_MAX ? (std::to_string(limit >> 10) + " KiB").c_str() : "unlimited");
+        "systemd), now %ju KiB",
+        name(), what, uintmax_t{limit >> 10});
   } else {
     log(LogLevel::error, "%s: cannot make %s: the device has no more%s", name(), what,
         limit != UINT64_MAX ? ", or it needs locked memory past RLIMIT_MEMLOCK" : "");

@@ -37,7 +37,7 @@ Library load() {
   void* handle = dlopen("librdmacm.so.1", RTLD_NOW | RTLD_NODELETE);
   const auto require = [](void* found) {
     if (found != nullptr) return found;
-    log(LogLevel::error, "this needs librdmacm: %s", dlerror());
+    log(LogLevel::error, "RD, XRC and events on iWARP need librdmacm: %s", dlerror());
     fail(ELIBACC);
   };
   require(handle);

@@ -104,9 +104,13 @@ wire::Answer Acceptor::answer_for(Connection& request) {
     return {.status = wire::Status::bad_version};
   RxEndpoint* target = transport_.rx_flows.find(hello.service, hello.target);
   if (target == nullptr) return {.status = wire::Status::gone};
-  if (hello.depth < wire::kMinDepth || hello.depth > wire::kMaxDepth ||
-      !is_allowed(ctx_.options, request.route.remote)) {
-    log(LogLevel::info, "%s: refused %s, which pool_allow does not admit", ctx_.device.name(),
+  if (hello.depth < wire::kMinDepth || hello.depth > wire::kMaxDepth) {
+    log(LogLevel::warn, "%s: refused %s, which breaks the protocol with a depth of %u",
+        ctx_.device.name(), request.route.remote.text().c_str(), hello.depth);
+    return {.status = wire::Status::denied};
+  }
+  if (!is_allowed(ctx_.options, request.route.remote)) {
+    log(LogLevel::warn, "%s: refused %s, which pool_allow does not admit", ctx_.device.name(),
         request.route.remote.text().c_str());
     return {.status = wire::Status::denied};
   }

@@ -33,6 +33,14 @@ int cq_entries(const Connection& connection) {
   return static_cast<int>(cap.max_send_wr + cap.max_recv_wr);
 }
 
+const char* cause_of_refusal(const Connection& connection, int error) {
+  if (error == EMFILE || error == ENFILE) return "it has no more file descriptors; raise ulimit -n";
+  if (error != ENOMEM && error != EPERM && error != EAGAIN) return "the device refuses a queue";
+  const bool lacks_memory = connection.cq && connection.ring.slab() == nullptr;
+  return lacks_memory ? "it cannot lock more memory; raise RLIMIT_MEMLOCK (ulimit -l)"
+                      : "the device gives no more queues";
+}
+
 }  // namespace
 
 ConnectionCache::ConnectionCache(Engine& engine, Transport& transport)
@@ -91,6 +99,7 @@ void ConnectionCache::post(ConnectionManager::Key key, Step step) {
       if (connection->initiator != nullptr) {
         TxFlow& flow = transport_.tx_flows.abandon_attempt(*connection);
         flow.retry_at = Clock::now() + transport_.housekeeping.jitter(kRetryAfterFault);
+        flow.local_error = errno_of(error);
         if (connection->is_rerouted() || errno_of(error) != ENOMEM)
           transport_.tx_flows.avoid_path(flow, connection->path);
       }
@@ -183,13 +192,9 @@ Owned<ibv_qp> ConnectionCache::make_qp(Connection& connection, ibv_pd* direct_pd
 
 // While the process has some connections, flows can take turns at those.
 void ConnectionCache::note_refusal(Connection& connection, const std::system_error& error) {
-  const bool lacks_memory = connection.cq && connection.ring.slab() == nullptr;
   log(quota.note_refusal(Clock::now()) ? LogLevel::warn : LogLevel::debug,
       "%s: the pool goes on with %u connections, since %s: %s", connection.ring.device().name(),
-      quota.qps(),
-      lacks_memory ? "it cannot lock more memory; raise RLIMIT_MEMLOCK (ulimit -l)"
-                   : "the device gives no more queues",
-      error.what());
+      quota.qps(), cause_of_refusal(connection, errno_of(error)), error.what());
   if (quota.qps() == 0) {
     connection.rejection.reset();
   } else if (connection.initiator != nullptr) {

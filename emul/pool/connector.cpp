@@ -166,6 +166,7 @@ void Connector::send_request(Connection& connection) try {
   const CmParameters offer{connection.qp_num, connection.max_reads(), connection.max_reads(),
                            wire::bytes_of(connection.hello)};
   cache_.sleep_in(connection, [&] { connection.id.connect(offer); });
+  if (connection.initiator != nullptr) connection.initiator->local_error = 0;
   connection.since = Clock::now();
   connection.deadline = connection.since + timeout;
   transport_.housekeeping.request();
@@ -279,7 +280,9 @@ void Connector::on_absent(Connection& connection, bool on_every_port) {
   }
   if (!on_every_port && flow.sender.service == wire::Service::xrc)
     return flows_.fail(flow, IBV_WC_REM_INV_REQ_ERR);
-  flows_.give_up(flow, "nothing there listens for its number");
+  flows_.give_up(flow,
+                 "nothing there listens for its number: its queue pair has gone, it runs without "
+                 "verbshim or with rd = off, or its pool_ports differs");
 }
 
 void Connector::on_silence(Connection& connection) {

@@ -151,7 +151,9 @@ void Pool::listen_on_a_free_number(RxEndpoint& receiver, uint32_t first, uint32_
 }
 
 void Pool::fail_for_lack_of_ports() const {
-  log(LogLevel::error, "%s: other processes hold the ports that are needed; widen pool_ports",
+  log(LogLevel::error,
+      "%s: cannot listen: other processes hold the ports that are needed (widen pool_ports), or "
+      "the device has no address",
       ctx_.device.name());
   fail(EADDRINUSE);
 }

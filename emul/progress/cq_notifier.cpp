@@ -2,6 +2,8 @@
 
 #include <sched.h>
 
+#include <cstring>
+
 #include "common/log.h"
 #include "emul/device/loopback.h"
 
@@ -142,7 +144,8 @@ bool CqNotifier::flush() try {
   if (!flush_pd_) flush_pd_ = device_.alloc_pd();
   flushed_ = flush_a_receive(device_, flush_pd_.get(), cq_, wr_id());
   return true;
-} catch (const std::exception&) {
+} catch (const std::exception& error) {
+  flush_error_ = errno_of(error);
   return false;
 }
 
@@ -154,8 +157,8 @@ Time CqNotifier::on_wake(Time now) {
   if (awaited_ && !outlives_device() && !std::exchange(warned_, true)) {
     log(LogLevel::error,
         "%s: cannot raise a completion event: the device neither connects to itself nor flushes a "
-        "new queue pair. It needs an active port with an address",
-        device_.name());
+        "new queue pair (%s). It needs an active port with an address",
+        device_.name(), strerror(flush_error_));
     return now + kQuickRetry;
   }
   return now + kSlowRetry;

@@ -75,6 +75,7 @@ class CqNotifier final : private Watcher, NonCopyable {
   bool owed_ = false;      // A notification could not be sent.
   bool awaited_ = false;
   bool warned_ = false;
+  int flush_error_ = 0;  // The errno of the last flush that failed.
 };
 
 }  // namespace verbshim

@@ -85,7 +85,6 @@ class Transport {
   Engine& engine_;
   const OnOpen on_open_;
   PollOutput no_output_;
-  bool warned_ = false;
 };
 
 }  // namespace verbshim

@@ -96,7 +96,8 @@ struct TxFlow : Link<InTable>, Link<Queued>, Link<Offered> {
   uint8_t silences = 0;               // Connection attempts in a row that got no answer.
   uint8_t silences_on_path = 0;       // Those of them since it last chose another path.
   uint8_t stalls = 0;                 // Refusals in a row.
-  Time since{};  // When it began to wait. The oldest gets the next connection slot.
+  int local_error = 0;  // The errno with which its last attempt failed at this end, if it did.
+  Time since{};         // When it began to wait. The oldest gets the next connection slot.
   Time retry_at{};
   Time deadline = kNever;        // For a sign of life from the peer.
   Time give_up_at = kNever;      // On a receiver that is alive and takes nothing.

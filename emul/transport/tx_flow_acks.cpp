@@ -158,9 +158,8 @@ void TxFlowTable::give_up(TxFlow& flow, const char* why) {
     leave_channel(flow);
     return ud_.adopt(flow) ? housekeeping_.request() : fail(flow, IBV_WC_LOC_QP_OP_ERR);
   }
-  // The completion says that it failed; the first message says why.
-  log(std::exchange(warned_, true) ? LogLevel::info : LogLevel::warn,
-      "%s: cannot reach %u at %s: %s", ctx_.device.name(), flow.key.number,
+  // The completion says only that it failed.
+  log(LogLevel::warn, "%s: cannot reach %u at %s: %s", ctx_.device.name(), flow.key.number,
       flow.key.address.text().c_str(), why);
   fail(flow, IBV_WC_RETRY_EXC_ERR);
   flow.failed = flow.used = true;

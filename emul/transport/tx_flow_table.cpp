@@ -9,6 +9,12 @@ constexpr auto kMaxDoubt = 15min;
 constexpr size_t kMaxLearnedPeers = 1 << 18;
 constexpr size_t kMaxPaths = 4;
 
+std::string cause_of_timeout(const TxFlow& flow) {
+  if (flow.local_error == 0) return "it has not answered within rd_timeout";
+  return "this end could not connect within rd_timeout: " +
+         std::generic_category().message(flow.local_error);
+}
+
 void add_path(TxFlow& flow, const Path& path) {
   const auto is_same = [&](const Path& known) { return known.leads_like(path); };
   if (path.refusal != nullptr || is_same(flow.path())) return;
@@ -224,7 +230,7 @@ void TxFlowTable::check_timers(TxFlow& flow, Time now) {
     if (now >= flow.give_up_at) return fail(flow, flow.give_up_status);
     // The Watchdog sees to the peer of an open flow.
     if (!is_open && now >= flow.deadline) {
-      if (flow.paths.size() == 1) return give_up(flow, "it has not answered within rd_timeout");
+      if (flow.paths.size() == 1) return give_up(flow, cause_of_timeout(flow).c_str());
       leave_channel(flow);
       flow.paths.erase(flow.paths.begin());
       flow.next_path.reset();

@@ -102,7 +102,6 @@ class TxFlowTable {
   const FindChannel find_channel_;
   List<TxFlow, InTable> flows_;
   uint64_t next_flow_id_ = random_id();
-  bool warned_ = false;
 };
 
 }  // namespace verbshim
