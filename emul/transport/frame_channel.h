@@ -121,6 +121,13 @@ class FrameChannel : public Link<ReadyToSend>,
                (streaming != 0 ? kEagerFramesInAStream : kEagerFrames) ||
            backlog >= wire::kMaxEager;
   }
+  // A message of this length waits. Returns whether that makes a frame worth sending now. It does
+  // if a signalled send ends a run of unsignalled ones, since the program will wait for that one.
+  bool add_backlog(uint32_t length, bool ends_run) {
+    backlog += length + sizeof(wire::Message);
+    if (ends_run && backlog >= kMinRunBytes) backlog += wire::kMaxEager;
+    return backlog >= wire::kMaxEager;
+  }
   void count_data_frame(uint64_t messages);
   // Whether a frame must go now, with or without data.
   [[nodiscard]] bool is_frame_due() const {
@@ -155,6 +162,7 @@ class FrameChannel : public Link<ReadyToSend>,
  private:
   static constexpr uint8_t kEagerFrames = 4;           // Unanswered ones, past which messages wait.
   static constexpr uint8_t kEagerFramesInAStream = 2;  // A peer answers this many at once.
+  static constexpr uint32_t kMinRunBytes = 1024;       // Shorter runs gain more by sharing a frame.
 
   // Whether the peer is low on credit. The test is strictly less than half, or at the least depth
   // the two ends would keep answering each other's credit frames.

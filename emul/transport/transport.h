@@ -43,11 +43,11 @@ class Transport {
                            : is_last && writer.send_alone(flow, wqe))) {
       return;
     }
+    const bool ends_run = !was_empty && !flow.unsent.back().signalled && wqe.signalled;
     flow.unsent.push_back(wqe);
     // Behind others it is scheduled already, unless it makes a frame worth sending.
     const bool fills_frame =
-        flow.state == TxFlow::State::open &&
-        (flow.channel->backlog += wqe.record.length + sizeof(wire::Message)) >= wire::kMaxEager;
+        flow.state == TxFlow::State::open && flow.channel->add_backlog(wqe.record.length, ends_run);
     if (was_empty || fills_frame) tx_flows.schedule(flow);
   }
   // Sends what is worth sending now, and hands out the completions that are due.

@@ -58,6 +58,27 @@ TEST_P(PoolFrames, StreamSendsOnlyTwoMessagesOfABurstAlone) {
   EXPECT_LE(sends_in(Swarm::kShortest, burst), 5);
 }
 
+using PoolFrameWriter = PoolTest;
+
+TEST_F(PoolFrameWriter, ASignalledSendTakesTheUnsignalledOnesBeforeItAlong) {
+  constexpr int kRun = 60;
+  MockPeer peer;
+  peer.post_send(0);
+  peer.next_request();
+  peer.accept();
+  peer.next<wire::Message>();
+  const auto count_arrivals = [&] {
+    int count = 0;
+    while (peer.take<wire::Message>()) ++count;
+    return count;
+  };
+  for (int id = 1; id < kRun; ++id) peer.post_send(id, 0);
+  const int early = count_arrivals();
+  EXPECT_LT(early, kRun / 4);
+  peer.post_send(kRun);
+  EXPECT_EQ(early + count_arrivals(), kRun);
+}
+
 INSTANTIATE_TEST_SUITE_P(, PoolFrames, testing::Values("1", "4096"));
 
 }  // namespace

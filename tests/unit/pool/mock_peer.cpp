@@ -91,10 +91,12 @@ void MockPeer::post_receive(uint64_t id, uint32_t length) const {
   post_recv(program.qp.get(), id, program.node.slot(id, length));
 }
 
-void MockPeer::post_send(uint64_t id) const {
-  test::post_send(
-      program.qp.get(),
-      {.id = id, .sge = program.node.slot(id, 8), .ah = to_mock_.get(), .qpn = kNumber});
+void MockPeer::post_send(uint64_t id, unsigned flags) const {
+  test::post_send(program.qp.get(), {.id = id,
+                                     .sge = program.node.slot(id, 8),
+                                     .flags = flags,
+                                     .ah = to_mock_.get(),
+                                     .qpn = kNumber});
 }
 
 void MockPeer::poll() {

@@ -52,7 +52,7 @@ class MockPeer {
 
   // These are the program's side.
   void post_receive(uint64_t id, uint32_t length = 1024) const;
-  void post_send(uint64_t id) const;
+  void post_send(uint64_t id, unsigned flags = IBV_SEND_SIGNALED) const;
   ibv_wc next_completion();
   // Whether there is none, once the plugin is idle.
   bool has_no_completion();
