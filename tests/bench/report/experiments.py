@@ -106,7 +106,8 @@ STANDBYS = tuple(
     for work in ("latency", "rate")
 )
 GAPS = tuple(
-    Experiment(f"gap-{size}", FAULTS, (("gap", size),), kernel_cpus=ANY_CPU) for size in (64, 100_000)
+    Experiment(f"gap-{size}", FAULTS, (("gap", size),), kernel_cpus=ANY_CPU)
+    for size in (64, 100_000)
 )
 LOSS = Experiment("loss", OTHERS, (("delay", 64), ("rate", 64)), lossy=True)
 FOOTPRINTS = tuple(

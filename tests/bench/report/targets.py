@@ -200,7 +200,7 @@ class Gap(Target):
         runs = [results.complete(cell) for cell in self.needs()]
         if not all(runs):
             return NOT_MEASURED
-        longest = max(map(max, runs)) / 1000
+        longest = max(gap for run in runs for gap in run) / 1000
         return number(longest), "", verdict(longest <= self.limit)
 
 
@@ -269,7 +269,9 @@ TARGETS = (
     PastThePool("rd-past-pool-free", "The same, threads unconfined", "all-to-all-free", 0.5),
     Ratio("xrc-rate", "XRC ÷ RC: rate", pick("rate", "xrc", XRC), ("rc",), 0.95),
     Ratio("xrc-latency", "XRC ÷ RC: latency", pick("latency", "xrc", XRC), ("rc",), 1.10),
-    Ratio("standby-latency", "RD with an idle standby ÷ without: latency", IDLE_LATENCY, ("rd",), 1.02),
+    Ratio(
+        "standby-latency", "RD with an idle standby ÷ without: latency", IDLE_LATENCY, ("rd",), 1.02
+    ),
     Ratio("standby-rate", "The same: rate", IDLE_RATE, ("rd",), 0.98),
     Gap("standby-gap", "The longest gap in a stream whose link fails", 3),
     Locks("locks", "Threads on separate SRQs and CQs"),
