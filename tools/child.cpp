@@ -15,15 +15,14 @@
 namespace verbshim::tools {
 namespace {
 
-constexpr unsigned kTimeLimitSeconds = 60;
-
 // Sends the error, then the answer, each word ended by a NUL.
-[[noreturn]] void be_child(const std::function<Words()>& job, int results, int log) {
+[[noreturn]] void be_child(const std::function<Words()>& job, unsigned seconds, int results,
+                           int log) {
   dup2(log, STDOUT_FILENO);
   dup2(log, STDERR_FILENO);
   setenv("VERBSHIM_LOG_TO", "stderr", 1);  // The parent reads the plugin's log.
   signal(SIGALRM, SIG_DFL);
-  alarm(kTimeLimitSeconds);
+  alarm(seconds);
   Words words;
   try {
     words = job();
@@ -35,10 +34,10 @@ constexpr unsigned kTimeLimitSeconds = 60;
   _exit(0);
 }
 
-std::string describe_death(int status) {
+std::string describe_death(int status, unsigned seconds) {
   if (WIFEXITED(status)) return "a library ended the process";
   if (WTERMSIG(status) != SIGALRM) return std::string("crashed: ") + strsignal(WTERMSIG(status));
-  return "no answer within " + std::to_string(kTimeLimitSeconds) + " s";
+  return "no answer within " + std::to_string(seconds) + " s";
 }
 
 }  // namespace
@@ -48,14 +47,14 @@ bool ChildResult::logged(std::string_view text) const {
                      [&](const std::string& line) { return line.find(text) != line.npos; });
 }
 
-ChildResult in_child(const std::function<Words()>& job) {
+ChildResult in_child(const std::function<Words()>& job, unsigned seconds) {
   const Descriptor results(memfd_create("results", MFD_CLOEXEC));
   const Descriptor log(memfd_create("log", MFD_CLOEXEC));
   signal(SIGCHLD, SIG_DFL);  // If our own parent ignores it, there would be no status to wait for.
   fflush(nullptr);
   const pid_t child = fork();
   if (child < 0) fail("fork", errno);
-  if (child == 0) be_child(job, results.get(), log.get());
+  if (child == 0) be_child(job, seconds, results.get(), log.get());
   int status = 0;
   if (waitpid(child, &status, 0) < 0) fail("waitpid", errno);
 
@@ -64,7 +63,8 @@ ChildResult in_child(const std::function<Words()>& job) {
   for (const auto line : settings::split(lines, "\n")) result.log.emplace_back(line);
   const std::string words = contents("/proc/self/fd/" + std::to_string(results.get()));
   if (status != 0 || words.empty()) {
-    result.error = describe_death(status);
+    result.error = describe_death(status, seconds);
+    result.timed_out = WIFSIGNALED(status) && WTERMSIG(status) == SIGALRM;
     return result;
   }
   result.error = words.substr(0, words.find('\0'));

@@ -28,6 +28,7 @@ using Commands = std::vector<Command>;
 void add_status_commands(CLI::App& app, Commands& commands);
 void add_run_commands(CLI::App& app, Commands& commands);
 void add_check_commands(CLI::App& app, Commands& commands);
+void add_bench_commands(CLI::App& app, Commands& commands);
 void add_stats_commands(CLI::App& app, Commands& commands);
 
 // Breaks help text into lines that fit its column.

@@ -45,6 +45,7 @@ ExitCode dispatch(int argc, char** argv) {
   add_status_commands(app, commands);
   add_run_commands(app, commands);
   add_check_commands(app, commands);
+  add_bench_commands(app, commands);
   add_stats_commands(app, commands);
   add_help(app, commands);
 

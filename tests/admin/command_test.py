@@ -1,19 +1,23 @@
 #!/usr/bin/env python3
 """Tests of the verbshim command and of installing it that need no RDMA device."""
 
+import contextlib
 import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import tempfile
 import unittest
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("TEST_BUILD", SOURCE / "build")).resolve()
 COMMAND = BUILD / "tools/verbshim"
-SUBCOMMANDS = ("status", "run", "check", "stats")
+SUBCOMMANDS = ("status", "run", "enable", "disable", "check", "bench", "stats")
 
 Result = subprocess.CompletedProcess[str]
 
@@ -52,12 +56,24 @@ class Usage(unittest.TestCase):
     def test_version(self) -> None:
         self.assertRegex(verbshim("--version").stdout, r"^verbshim \d+\.\d+\.\d+\n$")
 
+    def test_help_is_a_command_too(self) -> None:
+        for topic in ([], *([subcommand] for subcommand in SUBCOMMANDS)):
+            result = verbshim("help", *topic)
+            self.assertEqual(result.returncode, 0)
+            self.assertIn(" ".join(["Usage: verbshim", *topic]), result.stdout)
+            self.assertEqual(result.stdout, verbshim(*topic, "--help").stdout)
+
     def test_wrong_usage_says_why(self) -> None:
         for words, reason in (
             ("", "Usage"),
             ("statsu", "statsu"),
             ("stats x", "PID"),
             ("stats --count 1", "--watch"),
+            ("help statsu", "no command statsu"),
+            ("check --server host", "excludes"),
+            ("check --bind ::1", "--server"),
+            ("check --tcp-port 1", "--server"),
+            ("bench --rounds 0", "--rounds"),
             ("run --", "program"),
             ("run --rdd require -- true", "--rdd"),
             ("run --rd on -- true", "off, prefer or require"),
@@ -77,7 +93,8 @@ class Usage(unittest.TestCase):
         self.assertEqual(options_of("run"), settings | {"--help", "--config"})
         for subcommand in SUBCOMMANDS:
             section = re.split(r"\n\.S[SH] ", page.split(f".SS {subcommand}\n")[1])[0]
-            described = set(re.findall(r"^\.TP\n.*(--[a-z-]+)", section, re.MULTILINE))
+            tags = re.findall(r"^\.T[PQ]\n(.*)", section, re.MULTILINE)
+            described = set(re.findall(r"--[a-z][a-z-]*", " ".join(tags)))
             self.assertEqual(described, options_of(subcommand) - settings - {"--help", "--json"})
 
     def test_completion(self) -> None:
@@ -86,6 +103,7 @@ class Usage(unittest.TestCase):
         self.assertEqual(complete("run", "--srq-depth", "f"), {"full"})
         self.assertEqual(complete("run", "--pool-size", ""), set())
         self.assertEqual(complete("check", "--json", "--p"), {"--port"})
+        self.assertEqual(complete("help", "b"), {"bench"})
         for subcommand in SUBCOMMANDS:
             self.assertEqual(complete(subcommand, "-"), options_of(subcommand))
 
@@ -132,6 +150,109 @@ class Reports(InFolder):
         result = verbshim("stats", "--watch", "--count", "2", "--json")
         first, second = map(json.loads, result.stdout.splitlines())
         self.assertLess(first["time"], second["time"])
+
+
+class TwoHosts(unittest.TestCase):
+    """The real command against another of its kind, or against a socket of the test's."""
+
+    GREETING = b"gverbshim 1 check\n"
+
+    def start(self, *words: str) -> "subprocess.Popen[str]":
+        process = subprocess.Popen(
+            [COMMAND, *words, "-d", "absent"],
+            env={"VERBSHIM_CONFIG": "/dev/null"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        self.addCleanup(process.communicate)
+        self.addCleanup(process.kill)
+        return process
+
+    def start_server(self) -> "tuple[subprocess.Popen[str], str]":
+        server = self.start("check", "--server", "--bind", "127.0.0.1", "-p", "0", "--json")
+        assert server.stderr is not None
+        return server, re.findall(r"TCP port (\d+)", server.stderr.readline())[0]
+
+    def answer_with(self, reply: Callable[[bytes], bytes]) -> str:
+        """Returns the client's report. `reply` gets what the client says of its host."""
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            listener.settimeout(60)
+            client = self.start("check", "127.0.0.1", "-p", str(listener.getsockname()[1]))
+            with listener.accept()[0] as connection, connection.makefile("rb") as lines:
+                self.assertEqual(lines.readline(), self.GREETING)
+                connection.sendall(self.GREETING)
+                answer = reply(lines.readline())
+                with contextlib.suppress(OSError):
+                    connection.sendall(answer)
+                    connection.shutdown(socket.SHUT_WR)
+                report = client.communicate(timeout=60)[0]
+        self.assertIn(client.returncode, (1, 3))
+        return report
+
+    def test_a_server_outlasts_strangers_and_both_ends_report_alike(self) -> None:
+        server, port = self.start_server()
+        for stray in (b"", b"GET / HTTP/1.0\r\n\r\n"):
+            with socket.create_connection(("127.0.0.1", int(port))) as connection:
+                connection.sendall(stray)
+        wrong = verbshim("bench", "127.0.0.1", "-p", port)
+        self.assertEqual(wrong.returncode, 1)
+        self.assertIn("The other end runs verbshim check", wrong.stdout)
+        client = verbshim("check", "127.0.0.1", "-p", port, "-d", "absent", "--json")
+        self.assertEqual(server.communicate(timeout=60)[0], client.stdout)
+        self.assertEqual((server.returncode, client.returncode), (3, 3))
+        problems = [each["problem"][:14] for each in json.loads(client.stdout)["problems"]]
+        self.assertEqual(problems, ["On the client:", "On the server:"])
+
+    def test_no_server_and_a_port_in_use(self) -> None:
+        with socket.socket() as holder:
+            holder.bind(("127.0.0.1", 0))
+            port = str(holder.getsockname()[1])
+            client = verbshim("check", "127.0.0.1", "-p", port)
+            server = verbshim("check", "--server", "--bind", "127.0.0.1", "-p", port)
+        self.assertEqual((client.returncode, server.returncode), (1, 1))
+        self.assertIn("Install verbshim there", client.stdout)
+        self.assertIn("Cannot listen on TCP port " + port, server.stdout)
+
+    def test_malformed_messages_are_refused(self) -> None:
+        for answer, reason in (
+            (b"", "closed the connection"),
+            (b"h{", "closed the connection"),
+            (b"n1\n", "does not understand"),
+            (b"h{}\n", "does not understand"),
+            (b"h\xff\x00\n", "does not understand"),
+            (b"h" + b"[" * 30000 + b"]" * 30000 + b"\n", "does not understand"),
+            (b"h" + b" " * 100000, "too long"),
+        ):
+            self.assertIn(reason, self.answer_with(partial(replaced, answer)), answer[:20])
+
+    def test_each_field_of_a_host_is_checked(self) -> None:
+        port = {"description": "", "kind": "RoCE v2", "has_srq": False}
+        port |= {"address": "192.0.2.1", "lid": 0, "mtu": 1024}
+        self.assertIn("192.0.2.1, RoCE v2", self.answer_with(partial(changed, {"port": port})))
+        for fields in (
+            {"version": 1},
+            {"pool_ports": "9-1"},
+            {"pool_allow": "some"},
+            {"standbys": ["192.0.2.1"] * 4},
+            {"problems": []},
+            {"port": port | {"address": "224.0.0.1"}},
+            {"port": port | {"lid": -1}},
+            {"port": port | {"mtu": 7}},
+        ):
+            self.assertIn("does not understand", self.answer_with(partial(changed, fields)), fields)
+
+    def test_text_from_the_other_end_stays_text(self) -> None:
+        report = self.answer_with(partial(changed, {"system": "\x1b[2J\nforged", "newer": 1}))
+        self.assertIn("?[2J?forged", report)
+
+
+def replaced(answer: bytes, _message: bytes) -> bytes:
+    return answer
+
+
+def changed(fields: object, message: bytes) -> bytes:
+    return b"h" + json.dumps(json.loads(message[1:]) | fields).encode() + b"\n"
 
 
 class Run(InFolder):

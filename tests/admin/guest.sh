@@ -154,8 +154,8 @@ the_package_switches_the_plugin_on_and_off() {
 }
 
 a_machine_with_no_device_gets_advice() {
-  rdma link delete rxe0
-  rdma link delete siw0
+  local device
+  for device in /sys/class/infiniband/*; do rdma link delete "${device##*/}"; done
   for command in status check; do
     report none "$BUILD/tools/verbshim" "$command"
     expect_equal "the exit status" "$STATUS" 3
@@ -175,6 +175,8 @@ for page in verbshim.1 verbshim.conf.5 verbshim.7; do
   check "examples-$page" examples_run_as_written "$page"
 done
 source "$SOURCE/tests/operations/guest.sh"
+# shellcheck source=tests/admin/hosts.sh
+source "$SOURCE/tests/admin/hosts.sh"
 uninstall || fail "the driver file is still there"
 check clone a_clone_runs_from_another_prefix
 check package the_package_switches_the_plugin_on_and_off

@@ -1,14 +1,12 @@
 #pragma once
 
-#include "tools/exit_code.h"
-#include "tools/reports.h"
+#include "tools/hosts/meeting.h"
 
 namespace verbshim::tools {
 
 struct CheckRequest {
-  std::string device;  // Empty for all.
-  int port = 0;        // Zero for the first active one.
-  int gid_index = -1;  // Negative for the most suitable one.
+  PortChoice choice;  // In loopback, no device stands for all.
+  Meeting meeting;
 };
 
 struct TestResult {
@@ -33,9 +31,17 @@ struct CheckReport {
   std::vector<Advice> problems;
 };
 
-ExitCode check(const CheckRequest& request, Format format);
+struct HostsReport {
+  Findings findings;
+  bool is_complete = false;  // Whether every test was run.
+};
+
+ExitCode check_in_loopback(const PortChoice& choice, Format format);
+ExitCode check_between_hosts(const CheckRequest& request, Format format);
 
 void print_text(const CheckReport& report);
 void print_json(const CheckReport& report);
+void print_text(const HostsReport& report);
+void print_json(const HostsReport& report);
 
 }  // namespace verbshim::tools

@@ -1,4 +1,4 @@
-#include "tools/output/json.h"
+#include "tools/hosts/json.h"
 #include "tools/check/check.h"
 
 namespace verbshim::tools {
@@ -21,6 +21,12 @@ void print_json(const CheckReport& report) {
         {"devices", devices},
         {"problems", json_of(report.problems)}},
        kIndented);
+}
+
+void print_json(const HostsReport& report) {
+  Json json = json_of(report.findings);
+  json["complete"] = report.is_complete;
+  emit(json, kIndented);
 }
 
 }  // namespace verbshim::tools

@@ -1,25 +1,20 @@
+#include "tools/hosts/options.h"
 #include "tools/check/check.h"
-#include "tools/command_line.h"
 
 namespace verbshim::tools {
-namespace {
-
-CLI::App* add_check(CLI::App& app, CheckRequest& request) {
-  CLI::App* command = app.add_subcommand("check", "Test each emulated feature in loopback");
-  command->add_option("-d,--device", request.device, "Only this device.")->type_name("NAME");
-  add_number(*command, "-i,--port", request.port, 1, UINT8_MAX, "Default: the first active port.");
-  add_number(*command, "-g,--gid-index", request.gid_index, 0, UINT8_MAX,
-             "Default: a RoCE v2 address if there is one.");
-  return command;
-}
-
-}  // namespace
 
 void add_check_commands(CLI::App& app, Commands& commands) {
   const auto request = std::make_shared<CheckRequest>();
-  CLI::App* parser = add_check(app, *request);
+  CLI::App* parser =
+      app.add_subcommand("check", "Test each feature, in loopback or between two hosts");
+  add_port_options(*parser, request->choice, "Only this device.");
+  add_meeting_options(*parser, request->meeting);
   const auto format = add_format(*parser);
-  commands.push_back({parser, [=] { return check(*request, *format); }});
+  commands.push_back({parser, [=] {
+                        return request->meeting.is_between_hosts()
+                                   ? check_between_hosts(*request, *format)
+                                   : check_in_loopback(request->choice, *format);
+                      }});
 }
 
 }  // namespace verbshim::tools

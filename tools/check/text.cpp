@@ -27,4 +27,13 @@ void print_text(const CheckReport& report) {
   print_problems(report.problems);
 }
 
+void print_text(const HostsReport& report) {
+  print_hosts(report.findings);
+  if (!report.findings.trials.empty()) print_heading("Tests, each in both directions");
+  print_trials(report.findings.trials);
+  if (!report.is_complete && !report.findings.trials.empty())
+    print_line("  No further test was run.");
+  print_problems(report.findings.problems);
+}
+
 }  // namespace verbshim::tools
