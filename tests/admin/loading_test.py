@@ -60,7 +60,7 @@ class InPrefix(unittest.TestCase):
 
     def compile(self, name: str, source: str, *options: str | Path) -> Path:
         program = self.prefix / "bin" / name
-        words = ["cc", "-x", "c", "-", "-x", "none", "-o", program, "-Wl,--no-as-needed"]
+        words = ["cc", "-x", "c", "-", "-x", "none", "-o", str(program), "-Wl,--no-as-needed"]
         subprocess.run([*words, *options], input=source, text=True, check=True)
         return program
 

@@ -101,5 +101,14 @@ class Pid(WithFile):
             self.assertIn(reason, result.stdout)
 
 
+class Standby(unittest.TestCase):
+    def test_one_that_cannot_work_is_a_problem(self) -> None:
+        for standby, code in (("model1", 0), ("modle1", 1)):
+            run = ("run", "--config", "/dev/null", "--pool-standby", standby, "--")
+            result = verbshim(*run, COMMAND, "status", "--json", "-d", "model0", **ON_MODEL)
+            problems = json.loads(result.stdout)["problems"]
+            self.assertEqual((result.returncode, standby in str(problems)), (code, code == 1))
+
+
 if __name__ == "__main__":
     unittest.main()

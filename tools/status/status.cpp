@@ -10,6 +10,7 @@
 #include "tools/installation.h"
 #include "tools/linkage.h"
 #include "tools/output/text.h"
+#include "tools/standby.h"
 
 namespace verbshim::tools {
 namespace {
@@ -126,6 +127,9 @@ void examine_device(const Device& device, const std::string& program, StatusRepo
     state.features.push_back(examine(feature, state, program, report));
   }
   report.devices.push_back(std::move(state));
+  for (const Advice& advice : standby_problems(device, resolved.values.pool_standby)) {
+    add_once(report.problems, advice);
+  }
 }
 
 }  // namespace

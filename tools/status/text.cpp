@@ -60,9 +60,9 @@ void print_text(const StatusReport& report) {
 
 void print_text(const ProcessReport& report) {
   print_table({{"process", std::to_string(report.pid), report.program}}, "");
-  for (const auto& [device, file, settings] : report.devices) {
-    print_heading(device + ": settings when it was opened (" + file + ")");
-    print_settings(settings);
+  for (const DeviceSettings& opened : report.devices) {
+    print_heading(opened.device + ": settings when it was opened (" + opened.file + ")");
+    print_settings(opened.settings);
   }
   print_problems(report.problems);
 }
