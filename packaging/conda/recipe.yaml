@@ -14,6 +14,7 @@ build:
     content:
       - export PKG_CONFIG_PATH="$INIH_FOLDER:$PREFIX/lib/pkgconfig"
       - cmake $CMAKE_ARGS -S . -B build-conda -G Ninja -DBUILD_TESTING=OFF
+        -DCMAKE_FIND_ROOT_PATH_MODE_LIBRARY=BOTH
       - cmake --build build-conda --parallel "$CPU_COUNT"
       - cmake --install build-conda --strip
       # conda would overwrite a user's edits, and programs read /etc/verbshim.conf.
