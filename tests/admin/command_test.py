@@ -57,7 +57,7 @@ class Usage(unittest.TestCase):
         self.assertRegex(verbshim("--version").stdout, r"^verbshim \d+\.\d+\.\d+\n$")
 
     def test_help_is_a_command_too(self) -> None:
-        for topic in ([], *([subcommand] for subcommand in SUBCOMMANDS)):
+        for topic in map(str.split, ("", *SUBCOMMANDS)):
             result = verbshim("help", *topic)
             self.assertEqual(result.returncode, 0)
             self.assertIn(" ".join(["Usage: verbshim", *topic]), result.stdout)

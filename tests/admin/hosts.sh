@@ -5,13 +5,13 @@
 # meet COMMAND [SERVER_PREFIX...] -- [CLIENT_PREFIX...]: each end runs as an ordinary user on a
 # device without SRQ. The client adds CLIENT_OPTIONS. Both must end alike, and STATUS says how.
 meet() {
-  local command=$1 server=() server_status=0 options
+  local command=$1 server_prefix=() server_status=0 options
   shift
-  while [[ $1 != -- ]]; do server+=("$1") && shift; done
+  while [[ $1 != -- ]]; do server_prefix+=("$1") && shift; done
   shift
   read -ra options <<<"${CLIENT_OPTIONS:-}"
   two_devices
-  start_server no_srq "${server[@]:-as_user}" verbshim "$command" --server -d "${SERVER_DEVICE:-rxa}"
+  start_server no_srq "${server_prefix[@]:-as_user}" verbshim "$command" --server -d "${SERVER_DEVICE:-rxa}"
   report client no_srq "${@:-as_user}" verbshim "$command" -d "${CLIENT_DEVICE:-rxb}" "${options[@]}" "$RXA"
   wait "$SERVER" || server_status=$?
   expect_equal "the server's exit status" "$server_status" "$STATUS"
