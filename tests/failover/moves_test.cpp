@@ -199,8 +199,8 @@ TEST(Standby, ASleeperIsWokenAlthoughItsDeviceHasBeenRemoved) {
   RdEndpoint sender(machines.near);
   RdEndpoint sleeper(machines.far, {.channel = channel.get()});
   machines.introduce(sender, sleeper);
-  while (try_cq_event(channel.get()) != nullptr) {
-  }
+  // The plugin cannot know that this CQ was never armed, until it has been polled dry.
+  ASSERT_TRUE(stays_empty(sleeper.outbox().cq()));
   for (uint64_t id = 0; id < 4; ++id) {
     ASSERT_EQ(ibv_req_notify_cq(sleeper.inbox().cq(), 0), 0);
     auto woken = std::async(std::launch::async, [&] {
