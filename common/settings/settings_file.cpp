@@ -65,7 +65,7 @@ std::optional<Scope> parse_heading(std::string_view line) {
   return scope;
 }
 
-std::string quoted(std::string_view text) {
+std::string in_quotes(std::string_view text) {
   constexpr size_t kShown = 80;
   return std::string("'").append(text.substr(0, kShown)) + (text.size() > kShown ? "...'" : "'");
 }
@@ -95,7 +95,7 @@ std::optional<Scope> read_heading(std::string_view line, const std::string& orig
   }
   auto scope = parse_heading(line);
   if (!scope) {
-    findings.report(origin, quoted(line) +
+    findings.report(origin, in_quotes(line) +
                                 " is not [global], [device NAME], [program NAME] or [program NAME "
                                 "device NAME], with no folder in a name; its section is ignored");
   }
@@ -111,14 +111,14 @@ void read_assignment(std::string_view line, const Scope& scope, const std::strin
     const bool has_key = entry && (line.find('=') != std::string_view::npos ||
                                    split(entry->key.data(), " \t").size() == 1);
     const std::string reason =
-        has_key ? "there is no setting " + quoted(entry->key.data()) + "; use " + all_keys()
-                : quoted(line) + " is not of the form KEY = VALUE";
+        has_key ? "there is no setting " + in_quotes(entry->key.data()) + "; use " + all_keys()
+                : in_quotes(line) + " is not of the form KEY = VALUE";
     if (looks_like_a_restriction(line)) return findings.close_pool(scope, origin, reason);
     findings.report(origin, reason + "; it is ignored");
     return;
   }
   if (setting->safe_value.empty() && names_pool_allow(line)) {
-    return findings.close_pool(scope, origin, quoted(line) + " holds more than one setting");
+    return findings.close_pool(scope, origin, in_quotes(line) + " holds more than one setting");
   }
   Assignment assignment{setting, entry->value.data(), scope, origin};
   if (line.size() > kMaxLineLength) {
@@ -134,7 +134,7 @@ void skip_line(std::string_view line, const std::string& origin, Findings& findi
   const auto entry = parse_entry(std::string(line.substr(0, kMaxLineLength)));
   const Setting* setting = entry ? find_setting(entry->key.data()) : nullptr;
   if (setting != nullptr ? names_pool_allow(line) : looks_like_a_restriction(line)) {
-    findings.close_pool(std::nullopt, origin, quoted(line) + " is in a section that is ignored");
+    findings.close_pool(std::nullopt, origin, in_quotes(line) + " is in a section that is ignored");
   }
 }
 
@@ -166,8 +166,8 @@ void Findings::add(Assignment assignment) {
     assignments.push_back(std::move(assignment));
     return;
   }
-  const std::string reason = std::string(setting.key) + " cannot be " + quoted(assignment.value) +
-                             "; use " + setting.codec.choices();
+  const std::string reason = std::string(setting.key) + " cannot be " +
+                             in_quotes(assignment.value) + "; use " + setting.codec.choices();
   refuse(std::move(assignment), reason);
 }
 
@@ -177,7 +177,7 @@ void Findings::refuse(Assignment assignment, const std::string& reason) {
     report(assignment.origin, reason + "; it is ignored");
     return;
   }
-  const std::string message = reason + "; it is taken as " + quoted(assignment.value);
+  const std::string message = reason + "; it is taken as " + in_quotes(assignment.value);
   fall_back(std::move(assignment), message);
 }
 
@@ -185,7 +185,7 @@ void Findings::close_pool(const std::optional<Scope>& scope, const std::string& 
                           const std::string& reason) {
   const Setting* setting = find_setting("pool_allow");
   fall_back({setting, std::string(setting->safe_value), scope.value_or(Scope{}), origin, !scope},
-            reason + "; to be safe, pool_allow is taken as " + quoted(setting->safe_value));
+            reason + "; to be safe, pool_allow is taken as " + in_quotes(setting->safe_value));
 }
 
 // The first such message is shown however many came before it, since it explains a closed pool.

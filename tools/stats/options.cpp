@@ -1,3 +1,4 @@
+#include <CLI/CLI.hpp>  // From release 2.6 on, App.hpp leaves out AsNumberWithUnit.
 #include <climits>
 
 #include "tools/command_line.h"
