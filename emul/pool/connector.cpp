@@ -278,8 +278,13 @@ void Connector::on_absent(Connection& connection, bool on_every_port) {
     flow.absent_ports = 0;
     return retry(flow, connection, true);
   }
-  if (!on_every_port && flow.sender.service == wire::Service::xrc)
+  if (!on_every_port && flow.sender.service == wire::Service::xrc) {
+    log(LogLevel::warn,
+        "%s: cannot reach XRC SRQ %u at %s: nothing there listens for its number: there is no such "
+        "SRQ, it is not verbshim's, or its pool_ports differs",
+        ctx_.device.name(), flow.key.number, flow.key.address.text().c_str());
     return flows_.fail(flow, IBV_WC_REM_INV_REQ_ERR);
+  }
   flows_.give_up(flow,
                  "nothing there listens for its number: its queue pair has gone, it runs without "
                  "verbshim or with rd = off, or its pool_ports differs");
