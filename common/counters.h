@@ -34,7 +34,7 @@ struct alignas(64) Counters {
   Counter connects;
   Counter evictions;
   Counter resends;
-  Counter path_moves;        // Moves of a flow to another path.
+  Counter path_moves;        // Moves of a peer host to another path.
   Counter members;           // Queue pairs on an SRQ now.
   Counter staged_depth;      // The sum of their depths.
   Counter rationed_members;  // Those whose depth memory keeps below what the SRQ could fill.

@@ -232,14 +232,14 @@ void parse_settings(std::string_view text, const std::string& path, Findings& fi
 void read_settings_file(const std::string& path, bool must_exist, Findings& findings) {
   // A link that leads nowhere is a file that cannot be read.
   struct stat status {};
-  if (!must_exist && lstat(path.c_str(), &status) != 0 && errno == ENOENT) return;
+  const bool is_absent = lstat(path.c_str(), &status) != 0 && errno == ENOENT;
+  if (is_absent && !must_exist) return;
   std::string text;
-  if (const auto reason = read_text(path, text)) {
-    findings.close_pool(std::nullopt, path,
-                        "cannot read these settings: " + *reason + "; they are ignored");
-  } else {
-    parse_settings(text, path, findings);
-  }
+  const auto reason = read_text(path, text);
+  if (!reason) return parse_settings(text, path, findings);
+  const std::string message = "cannot read these settings: " + *reason + "; they are ignored";
+  // Only a file that exists can hold a restriction.
+  is_absent ? findings.report(path, message) : findings.close_pool(std::nullopt, path, message);
 }
 
 }  // namespace verbshim::settings

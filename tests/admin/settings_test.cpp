@@ -319,8 +319,10 @@ TEST_F(Settings, AFileThatCannotBeUsedIsNamedWithTheCause) {
   EXPECT_TRUE(contains(only_problem(std::string("r\0d\0", 4)), "UTF-16"));
   unlink(path.c_str());
   EXPECT_TRUE(contains(resolve("", "").problems.at(0).message, "No such file"));
+  EXPECT_TRUE(resolve("", "").values.pool_allow.empty());
   ASSERT_EQ(mkfifo(path.c_str(), 0600), 0);
   EXPECT_TRUE(contains(resolve("", "").problems.at(0).message, "not a regular file"));
+  EXPECT_FALSE(resolve("", "").values.pool_allow.empty());
   setenv(kFileVariable, "/dev/null", 1);
   EXPECT_TRUE(resolve("", "").problems.empty());
 }

@@ -27,7 +27,7 @@ constexpr auto kMetrics = std::to_array<Metric>({
     {&Counters::connects, "connects_total", "Pool connections that were made."},
     {&Counters::evictions, "evictions_total", "Pool connections that were closed to make room."},
     {&Counters::resends, "resends_total", "Messages that were sent again."},
-    {&Counters::path_moves, "path_moves_total", "Moves of a flow to another path."},
+    {&Counters::path_moves, "path_moves_total", "Moves of a peer host to another path."},
     {&Counters::members, "members", "Queue pairs that are attached to emulated SRQs."},
     {&Counters::staged_depth, "staged_depth", "Staged buffers granted to all members together."},
     {&Counters::rationed_members, "rationed_members",
