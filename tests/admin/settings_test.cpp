@@ -265,7 +265,10 @@ TEST_F(Settings, AMistypedRestrictionAdmitsNobody) {
     EXPECT_EQ(admitted(resolved), "none") << text.substr(0, 80);
     EXPECT_TRUE(says_none(resolved)) << text.substr(0, 80);
   }
+  // A file that is absent holds no restriction, but the target of a broken link may have.
   unlink(path.c_str());
+  EXPECT_EQ(admitted(resolve("app", "dev0")), "any");
+  ASSERT_EQ(symlink("absent.conf", path.c_str()), 0);
   EXPECT_EQ(admitted(resolve("app", "dev0")), "none");
 }
 
