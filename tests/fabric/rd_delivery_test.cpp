@@ -5,8 +5,10 @@
 #include <deque>
 #include <future>
 #include <optional>
+#include <utility>
 
 #include "tests/fabric/rd_endpoint.h"
+#include "tests/support/captured_log.h"
 
 namespace verbshim::test {
 namespace {
@@ -14,28 +16,16 @@ namespace {
 // The plugin's `info` messages, from this object's creation on.
 class Transcript {
  public:
-  Transcript() { testing::internal::CaptureStderr(); }
-  Transcript(const Transcript&) = delete;
-  Transcript& operator=(const Transcript&) = delete;
-  ~Transcript() { read(); }
-
   // How many connections were reported since the last call.
-  int new_connections() {
-    const std::string text = read();
-    testing::internal::CaptureStderr();
-    int count = 0;
-    for (size_t at = 0; (at = text.find("connected to", at + 1)) != std::string::npos;) ++count;
-    return count;
+  size_t new_connections() {
+    const size_t before = std::exchange(connections_, log_.count("connected to"));
+    return connections_ - before;
   }
 
  private:
-  static std::string read() {
-    std::string text = testing::internal::GetCapturedStderr();
-    if (testing::Test::HasFailure()) std::fputs(text.c_str(), stderr);
-    return text;
-  }
-
   ScopedEnv level_{"VERBSHIM_LOG", "info"};
+  CapturedLog log_;
+  size_t connections_ = 0;
 };
 
 class RdDelivery : public testing::Test {

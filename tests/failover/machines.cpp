@@ -66,12 +66,4 @@ void Machines::introduce(RdEndpoint& one, RdEndpoint& other) {
   deliver(other, one);
 }
 
-size_t Log::count(const std::string& words) {
-  read();
-  testing::internal::CaptureStderr();
-  size_t found = 0;
-  for (size_t at = 0; (at = text_.find(words, at)) != std::string::npos; ++at) ++found;
-  return found;
-}
-
 }  // namespace verbshim::test

@@ -6,6 +6,7 @@
 
 #include "tests/fabric/rd_endpoint.h"
 #include "tests/sim/sim.h"
+#include "tests/support/captured_log.h"
 #include "tests/unit/manual_clock.h"
 
 namespace verbshim::test {
@@ -57,23 +58,6 @@ class Machines {
  private:
   std::chrono::milliseconds now_{};
   uint64_t messages_ = 0;
-};
-
-// The lines that the plugin logs, from this object's creation on.
-class Log {
- public:
-  Log() { testing::internal::CaptureStderr(); }
-  Log(const Log&) = delete;
-  Log& operator=(const Log&) = delete;
-  ~Log() { read(); }
-
-  // Call it once the plugin's threads have ended or are idle.
-  size_t count(const std::string& words);
-
- private:
-  void read() { text_ += testing::internal::GetCapturedStderr(); }
-
-  std::string text_;
 };
 
 }  // namespace verbshim::test

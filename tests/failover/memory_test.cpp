@@ -160,7 +160,7 @@ TEST_F(Mirror, InlineDataGoesByRendezvousBehindALongMessage) {
 }
 
 TEST_F(Mirror, MemoryThatCannotBePinnedTwiceFailsOnlyItsOwnRequest) {
-  Log log;
+  const CapturedLog log;
   const Buffer large(machines_.near.pd(), 1 << 20);
   move();
   ASSERT_EQ(perform(write_to(remote_, 1)), IBV_WC_SUCCESS);

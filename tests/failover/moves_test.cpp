@@ -63,7 +63,7 @@ TEST_P(Moves, MessagesOfEachSizeGoOnInTimeFromTheSameAddress) {
 }
 
 TEST_P(Moves, TrafficReturnsAfterAHoldDown) {
-  Log log;
+  const CapturedLog log;
   Pair pair({.personality = GetParam()});
   sim::set_link(kNear, false);
   const auto end = pair.machines.now() + 8s;
@@ -120,7 +120,7 @@ TEST(Standby, OneAtOneEndIsEnoughOnOneNetwork) {
 }
 
 TEST(Standby, AListIsTriedUntilOneWorks) {
-  Log log;
+  const CapturedLog log;
   Pair pair({.near = {{"VERBSHIM_POOL_STANDBY", "sim0, sim9, SIM2"}}});
   EXPECT_EQ(log.count("pool_standby cannot use"), 1);
   EXPECT_EQ(log.count("'sim9': there is no such device, only sim0, sim1, sim2, sim3"), 1);
@@ -151,7 +151,7 @@ TEST(Standby, AQueuePairMadeAfterTheCutFollowsItsHost) {
 }
 
 TEST(Standby, ASteadyPingPongLeavesItsRawConnection) {
-  Log log;
+  const CapturedLog log;
   const ScopedEnv verbose("VERBSHIM_LOG", "info");
   Pair pair;
   for (Deadline deadline; log.count("bare messages") < 4; deadline.pause("raw connections")) {

@@ -10,16 +10,22 @@ TEST_F(PoolConnections, FlowsShareOneUntilALargeMessageNeedsItsOwn) {
   const ManualClock clock;
   Swarm swarm(2, 3, 20'000);
   const int64_t before = sim::usage(0).rc_qps;
+  // An attempt that is told to join may still have its queue pair when its message has arrived.
+  const auto expect_connections = [&](int64_t count) {
+    for (Deadline deadline; sim::usage(0).rc_qps > before + count && deadline.wait();) {
+    }
+    EXPECT_EQ(sim::usage(0).rc_qps - before, count);
+  };
   for (const uint32_t from : {0, 2, 4}) {
     for (const uint32_t to : {1, 3, 5}) {
       swarm.send(from, to);
       swarm.drain();
     }
   }
-  EXPECT_EQ(sim::usage(0).rc_qps, before + 1);
+  expect_connections(1);
   swarm.send(0, 1, 20'000);
   swarm.drain();
-  EXPECT_EQ(sim::usage(0).rc_qps, before + 2);
+  expect_connections(2);
 }
 
 TEST_F(PoolConnections, OneThatEndsGivesEverythingBack) {

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstdio>
+#include <fstream>
+#include <iterator>
+#include <string>
+
+namespace verbshim::test {
+
+// The lines that the plugin logs while this exists. They are shown if the test has failed.
+class CapturedLog {
+ public:
+  CapturedLog() { testing::internal::CaptureStderr(); }
+  CapturedLog(const CapturedLog&) = delete;
+  CapturedLog& operator=(const CapturedLog&) = delete;
+  ~CapturedLog() {
+    const std::string text = testing::internal::GetCapturedStderr();
+    if (testing::Test::HasFailure()) std::fputs(text.c_str(), stderr);
+  }
+
+  // It reads the capture's file, since ending the capture would lose what other threads log then.
+  [[nodiscard]] size_t count(const std::string& words) const {
+    std::ifstream file(path_);
+    const std::string text(std::istreambuf_iterator<char>(file), {});
+    size_t found = 0;
+    for (size_t at = 0; (at = text.find(words, at)) != std::string::npos; ++at) ++found;
+    return found;
+  }
+
+ private:
+  const char* path_ = "/proc/self/fd/2";
+};
+
+}  // namespace verbshim::test
