@@ -2,11 +2,13 @@
 
 #include <malloc.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <new>
 
 #include "tests/unit/fixture.h"
+#include "tests/unit/manual_clock.h"
 #include "tests/unit/swarm.h"
 
 namespace {
@@ -76,11 +78,22 @@ TEST_F(Heap, SteadySrqTrafficAllocatesNothing) {
 
 TEST_F(Heap, SteadyRdTrafficAllocatesNothing) {
   for (const uint32_t length : {64, 20'000}) {
+    const ManualClock clock;
     Swarm swarm(2, 2, length);
     const auto traffic = [&] {
       for (uint32_t i = 0; i < 16; ++i) swarm.send(i % 4, (i + 1) % 4, length);
       swarm.drain();
     };
+    // Steady flows get raw connections, which other threads make and which do allocate.
+    for (int round = 1; round <= 400; ++round) {
+      traffic();
+      if (round % 20 != 0) continue;
+      Deadline deadline;
+      do {
+        deadline.pause("the plugin's threads to sleep");
+        clock.settle();
+      } while (!std::ranges::all_of(other_threads(), &ThreadState::sleeping));
+    }
     EXPECT_EQ(allocations_once_warm(traffic), 0) << length << " bytes";
   }
 }
