@@ -82,6 +82,10 @@ int error_of(const std::function<void()>& action) {
 
 int scaled(int full) { return getenv("TEST_INSTRUMENTED") != nullptr ? (full + 9) / 10 : full; }
 
+std::string stretched(int seconds) {
+  return std::to_string(getenv("TEST_INSTRUMENTED") != nullptr ? 4 * seconds : seconds) + "s";
+}
+
 }  // namespace verbshim::test
 
 int main(int argc, char** argv) {

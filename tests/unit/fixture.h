@@ -40,5 +40,7 @@ std::string log_of(const std::function<void()>& action);
 int error_of(const std::function<void()>& action);
 // `full`, or a tenth of it under a sanitizer or Valgrind.
 int scaled(int full);
+// A time-out for a setting, which is four times as long in those runs.
+std::string stretched(int seconds);
 
 }  // namespace verbshim::test

@@ -82,6 +82,7 @@ class RdSwarm : public PluginTest, public testing::WithParamInterface<Trial> {
 TEST_P(RdSwarm, DeliversOnceAndInOrderWithinThePool) {
   const Trial& trial = GetParam();
   const ScopedEnv pool("VERBSHIM_POOL_SIZE", std::to_string(trial.pool_size));
+  const ScopedEnv timeout("VERBSHIM_RD_TIMEOUT", stretched(30));
   const uint32_t hosts = trial.hosts > 16 ? scaled(static_cast<int>(trial.hosts)) : trial.hosts;
   for (int seed = 1; seed <= scaled(trial.seeds) && !HasFailure(); ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));

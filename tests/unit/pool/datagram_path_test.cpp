@@ -76,7 +76,7 @@ TEST_F(PoolDatagrams, LossAndDelayChangeNothing) {
 }
 
 TEST_F(PoolDatagrams, PeerThatHasGoneFailsTheSend) {
-  const ScopedEnv timeout("VERBSHIM_RD_TIMEOUT", "2s");
+  const ScopedEnv timeout("VERBSHIM_RD_TIMEOUT", stretched(2));
   Swarm swarm(kHosts, 1);
   settle(swarm);
   for (uint32_t peer = 1; peer <= 6; ++peer) swarm.destroy(peer);

@@ -38,6 +38,8 @@ TEST_F(PoolMemory, StaysUnderFourMebibytesInsideAndPastThePool) {
 }
 
 TEST_F(PoolMemory, ConnectionsOnTheDevicesSrqEachAddOneFrame) {
+  // On a slow machine the first connections would expire before the last are made.
+  const ScopedEnv idle("VERBSHIM_POOL_IDLE", "600s");
   const ScopedEnv size("VERBSHIM_POOL_SIZE", "256");
   const auto pinned_for = [](uint32_t peers) {
     Hub hub(peers, sim::with_srq);
