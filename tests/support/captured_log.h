@@ -21,16 +21,14 @@ class CapturedLog {
   }
 
   // It reads the capture's file, since ending the capture would lose what other threads log then.
+  // NOLINTNEXTLINE(readability-convert-member-functions-to-static): it needs a live capture.
   [[nodiscard]] size_t count(const std::string& words) const {
-    std::ifstream file(path_);
+    std::ifstream file("/proc/self/fd/2");
     const std::string text(std::istreambuf_iterator<char>(file), {});
     size_t found = 0;
     for (size_t at = 0; (at = text.find(words, at)) != std::string::npos; ++at) ++found;
     return found;
   }
-
- private:
-  const char* path_ = "/proc/self/fd/2";
 };
 
 }  // namespace verbshim::test

@@ -80,10 +80,12 @@ int error_of(const std::function<void()>& action) {
   }
 }
 
-int scaled(int full) { return getenv("TEST_INSTRUMENTED") != nullptr ? (full + 9) / 10 : full; }
+static bool is_instrumented() { return getenv("TEST_INSTRUMENTED") != nullptr; }
+
+int scaled(int full) { return is_instrumented() ? (full + 9) / 10 : full; }
 
 std::string stretched(int seconds) {
-  return std::to_string(getenv("TEST_INSTRUMENTED") != nullptr ? 4 * seconds : seconds) + "s";
+  return std::to_string(is_instrumented() ? 4 * seconds : seconds) + "s";
 }
 
 }  // namespace verbshim::test
